@@ -1,0 +1,18 @@
+/* Copies a list of buffers on several threads, however the bytes are spread over them. */
+#ifndef CHECKPOINT_COPY_H
+#define CHECKPOINT_COPY_H
+
+#include <stddef.h>
+
+struct copy {
+    void *to;
+    const void *from;
+    size_t size;
+};
+
+/* Works through the buffers, taken end to end, in chunks. `copied` may be NULL; otherwise it is called for
+ * each chunk, on any of the threads, while the chunk is still in the cache. */
+void copy_all(const struct copy *copies, size_t count, size_t chunk_bytes, void (*copied)(void *context, size_t chunk),
+              void *context);
+
+#endif

@@ -1,0 +1,74 @@
+/* A snapshot: a deep copy of one rank's state, as a safetensors file in memory. See docs/snapshots.md. */
+#ifndef CHECKPOINT_SNAPSHOT_H
+#define CHECKPOINT_SNAPSHOT_H
+
+#include "base/alloc.h"
+#include "base/tag.h"
+#include "base/tensor.h"
+#include <stdatomic.h>
+
+enum {
+    SNAPSHOT_PREFIX_BYTES = 8,
+    SNAPSHOT_CHUNK_BYTES = 1 * MIB,
+    SNAPSHOT_HEADER_LIMIT = 100000000, /* As in safetensors. */
+    TENSOR_NAME_SIZE = 1025,
+};
+
+struct named_tensor {
+    const char *name;
+    convoy_tensor tensor;
+};
+
+/* Where in training a snapshot was taken. */
+struct position {
+    struct tag tag;
+    uint32_t rank, ranks;
+    uint64_t cursor;    /* The first batch never dealt in a committed step. */
+    uint64_t *returned; /* Batches below it that are still to do, in rising order. */
+    size_t returned_count;
+};
+
+/* Immutable once whole, and shared by counting references. */
+struct snapshot {
+    atomic_size_t references;
+    uint8_t *bytes; /* The whole file. */
+    size_t size, data_offset;
+    struct position position;
+    struct named_tensor *tensors; /* Sorted by name; they point into `bytes`. Only in one that was read. */
+    size_t tensor_count;
+    char *names;
+    uint64_t *checksums; /* Of the data's chunks. Only in one that was read. */
+};
+
+/* Copies the tensors, whose names must differ. */
+convoy_status snapshot_take(const struct position *position, const struct named_tensor *tensors, size_t count,
+                            struct snapshot **snapshot, struct error *error);
+
+/* Reading goes in steps, so that nothing large is allocated or fetched for a snapshot that is refused:
+ * the prefix gives the size of the head (prefix and header); the head gives an empty snapshot; the caller
+ * fills its data and verifies each chunk. */
+convoy_status snapshot_head_size(const uint8_t prefix[SNAPSHOT_PREFIX_BYTES], size_t *size, struct error *error);
+convoy_status snapshot_from_head(const uint8_t *head, size_t size, struct snapshot **snapshot, struct error *error);
+convoy_status snapshot_verify_chunk(const struct snapshot *snapshot, size_t chunk, struct error *error);
+
+static inline size_t snapshot_chunk_count(const struct snapshot *snapshot) {
+    return howmany(snapshot->size - snapshot->data_offset, SNAPSHOT_CHUNK_BYTES);
+}
+
+static inline size_t snapshot_chunk_start(const struct snapshot *snapshot, size_t chunk) {
+    return MIN(snapshot->size, snapshot->data_offset + chunk * SNAPSHOT_CHUNK_BYTES);
+}
+
+uint64_t snapshot_chunk_checksum(const struct snapshot *snapshot, size_t chunk);
+
+struct snapshot *snapshot_create(void);
+struct snapshot *snapshot_retain(struct snapshot *snapshot);
+void snapshot_release(struct snapshot *snapshot);
+
+/* Lists of named tensors. */
+void tensors_sort(struct named_tensor *tensors, size_t count);
+/* In a sorted list: the index of the first name that is not before `name`. */
+size_t tensors_lower_bound(const struct named_tensor *tensors, size_t count, const char *name);
+const convoy_tensor *tensors_find(const struct named_tensor *tensors, size_t count, const char *name);
+
+#endif

@@ -1,0 +1,21 @@
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+foreach(package jansson libxxhash libcrypto libcurl libmicrohttpd libprotobuf-c)
+  pkg_check_modules(${package} REQUIRED IMPORTED_TARGET ${package})
+endforeach()
+find_program(PROTOC_C protoc-c REQUIRED)
+find_path(PROTO_INCLUDE_DIR protobuf-c/protobuf-c.proto REQUIRED)
+
+# A shared libgrpc crashes a process that has loaded another gRPC, as Python programs often have.
+# So gRPC itself is linked in and hidden. What it builds on stays shared.
+pkg_check_modules(grpc REQUIRED grpc)
+set(grpc_archives grpc gpr upb address_sorting)
+list(REMOVE_ITEM grpc_LIBRARIES ${grpc_archives})
+add_library(grpc_static INTERFACE)
+foreach(archive ${grpc_archives})
+  find_library(${archive}_ARCHIVE lib${archive}.a HINTS ${grpc_LIBRARY_DIRS} REQUIRED)
+  target_link_libraries(grpc_static INTERFACE ${${archive}_ARCHIVE})
+endforeach()
+target_include_directories(grpc_static SYSTEM INTERFACE ${grpc_INCLUDE_DIRS})
+target_link_libraries(grpc_static INTERFACE ${grpc_LIBRARIES} re2 cares ssl crypto z stdc++ m)
+target_link_options(grpc_static INTERFACE LINKER:--as-needed)

@@ -1,0 +1,93 @@
+#include "collectives/collective.h"
+
+#include <inttypes.h>
+
+static const char *kind_name(unsigned kind) {
+    static const char *const names[] = {"all-reduce", "broadcast", "all-gather", "reduce-scatter",
+                                        "all-to-all", "send", "receive"};
+    return kind <= CONVOY_RECEIVE ? names[kind] : "unknown collective";
+}
+
+static bool reduces(unsigned kind) {
+    return kind == CONVOY_ALLREDUCE || kind == CONVOY_REDUCE_SCATTER;
+}
+
+const char *signature_describe(const struct signature *signature, char out[SIGNATURE_TEXT_SIZE]) {
+    static const char *const reductions[] = {" (sum)", " (mean)", " (min)", " (max)"};
+    char detail[32] = "";
+    if (reduces(signature->kind) && signature->reduction <= CONVOY_MAX)
+        TEXT_COPY(detail, reductions[signature->reduction]);
+    if (signature->kind == CONVOY_BROADCAST)
+        text_format(detail, sizeof detail, " from member %u", signature->root);
+    if (signature->is_vote)
+        text_format(out, SIGNATURE_TEXT_SIZE, "the commit of step %" PRIu64, signature->step);
+    else
+        text_format(out, SIGNATURE_TEXT_SIZE, "%s%s of %s[%" PRIu64 "] in step %" PRIu64, kind_name(signature->kind),
+                    detail, dtype_name(signature->dtype), signature->count, signature->step);
+    return out;
+}
+
+static convoy_status check_overlap(const struct collective *collective, uint32_t self, struct error *error) {
+    uintptr_t input = (uintptr_t)collective->input, output = (uintptr_t)collective->output;
+    if (input >= output + collective->output_bytes || output >= input + collective->input_bytes)
+        return CONVOY_OK;
+    bool in_place = input == output && collective->kind != CONVOY_ALLTOALL;
+    if (collective->kind == CONVOY_ALLGATHER)
+        in_place = input == output + self * collective->input_bytes;
+    if (collective->kind == CONVOY_REDUCE_SCATTER)
+        in_place = output == input + self * collective->output_bytes;
+    if (in_place)
+        return CONVOY_OK;
+    return fail(error, CONVOY_INVALID, "the input and output of this %s overlap; give it separate buffers",
+                kind_name(collective->kind));
+}
+
+/* Gives the number of elements that the signature counts. */
+static convoy_status check_sizes(convoy_collective_kind kind, const convoy_tensor *input, const convoy_tensor *output,
+                                 uint32_t size, size_t *count, struct error *error) {
+    size_t input_blocks = kind == CONVOY_REDUCE_SCATTER || kind == CONVOY_ALLTOALL ? size : 1;
+    size_t output_blocks = kind == CONVOY_ALLGATHER || kind == CONVOY_ALLTOALL ? size : 1;
+    *count = input->count / input_blocks;
+    if (input->dtype == output->dtype && input->count == *count * input_blocks && output->count == *count * output_blocks)
+        return CONVOY_OK;
+    char from[TENSOR_TEXT_SIZE], to[TENSOR_TEXT_SIZE];
+    return fail(error, CONVOY_INVALID,
+                "%s among %u members cannot turn %s into %s; it takes %zu and gives %zu equal blocks of one type",
+                kind_name(kind), size, tensor_describe(input, from), tensor_describe(output, to), input_blocks,
+                output_blocks);
+}
+
+convoy_status collective_prepare(struct collective *collective, const convoy_collective *request, uint32_t self,
+                                 uint32_t size, struct error *error) {
+    convoy_collective_kind kind = request->kind;
+    if ((unsigned)kind > CONVOY_RECEIVE || (reduces(kind) && (unsigned)request->reduction > CONVOY_MAX))
+        return fail(error, CONVOY_INVALID, "there is no collective %d with reduction %d", (int)kind,
+                    (int)request->reduction);
+    bool pairwise = kind == CONVOY_SEND || kind == CONVOY_RECEIVE;
+    if ((pairwise || kind == CONVOY_BROADCAST) && (request->peer >= size || (pairwise && request->peer == self)))
+        return fail(error, CONVOY_INVALID, "member %u of %u cannot name member %u in a %s", self, size, request->peer,
+                    kind_name(kind));
+    bool reads = kind != CONVOY_RECEIVE && (kind != CONVOY_BROADCAST || request->peer == self);
+    bool writes = kind != CONVOY_SEND;
+    const convoy_tensor *input = reads ? request->input : request->output;
+    const convoy_tensor *output = writes ? request->output : request->input;
+    size_t count = 0;
+    if (tensor_check(input, reads ? "a collective's input" : "a collective's output", error) ||
+        tensor_check(output, "a collective's output", error) || check_sizes(kind, input, output, size, &count, error))
+        return error->status;
+    *collective = (struct collective){
+        .signature = {.count = count,
+                      .root = kind == CONVOY_BROADCAST ? request->peer : 0,
+                      .kind = (uint8_t)(pairwise ? CONVOY_SEND : kind),
+                      .dtype = (uint8_t)input->dtype,
+                      .reduction = (uint8_t)(reduces(kind) ? request->reduction : 0)},
+        .kind = kind,
+        .peer = request->peer,
+        .input = input->data,
+        .output = output->data,
+        .input_bytes = reads ? tensor_bytes(input) : 0,
+        .output_bytes = writes ? tensor_bytes(output) : 0,
+        .weight = 1,
+    };
+    return check_overlap(collective, self, error);
+}

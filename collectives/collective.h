@@ -1,0 +1,48 @@
+/* One collective operation, as every back end receives it. */
+#ifndef COLLECTIVES_COLLECTIVE_H
+#define COLLECTIVES_COLLECTIVE_H
+
+#include "base/tensor.h"
+#include <convoy/collectives.h>
+
+/* What members compare to see that they issued the same collective. It crosses the wire as it is. */
+struct signature {
+    uint64_t step;
+    uint64_t count; /* Elements; per member, where a buffer holds a block for each. */
+    uint32_t root;
+    uint8_t kind; /* A convoy_collective_kind. A receive signs as the send that it expects. */
+    uint8_t dtype;
+    uint8_t reduction;
+    uint8_t is_vote;
+};
+
+struct collective {
+    struct signature signature;
+    convoy_collective_kind kind;
+    uint32_t peer;
+    const uint8_t *input;
+    uint8_t *output;
+    size_t input_bytes, output_bytes;
+    /* This member's part of a mean's divisor. With 0, its input is left out of any reduction. */
+    double weight;
+
+    /* Set by the back end. */
+    bool touched; /* It has begun to write the output. */
+    bool done;
+    struct collective *next; /* For the back end's own lists. */
+};
+
+/* Checks a user's request against the group that it is for. The caller sets the step and the weight. */
+convoy_status collective_prepare(struct collective *collective, const convoy_collective *request, uint32_t self,
+                                 uint32_t size, struct error *error);
+
+static inline bool collective_is_pairwise(const struct collective *collective) {
+    return collective->kind == CONVOY_SEND || collective->kind == CONVOY_RECEIVE;
+}
+
+enum { SIGNATURE_TEXT_SIZE = 128 };
+
+/* Such as "all-reduce (mean) of f32[10] in step 3". Returns `out`. Safe for any bytes. */
+const char *signature_describe(const struct signature *signature, char out[SIGNATURE_TEXT_SIZE]);
+
+#endif

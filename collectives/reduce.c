@@ -1,0 +1,88 @@
+#include "collectives/reduce.h"
+
+#include "base/alloc.h"
+#include "base/tensor.h"
+#include <fenv.h>
+#include <string.h>
+
+__extension__ typedef __int128 wide;
+
+static int64_t integer_at(const void *data, convoy_dtype dtype, size_t i) {
+    if (dtype == CONVOY_I64)
+        return ((const int64_t *)data)[i];
+    return dtype == CONVOY_I32 ? ((const int32_t *)data)[i] : ((const uint8_t *)data)[i];
+}
+
+/* The sum is wide so that a mean cannot overflow on the way. */
+static int64_t integer_mean(const struct reduction *r, size_t i) {
+    wide sum = 0;
+    for (size_t s = 0; s < r->source_count; s++)
+        sum += integer_at(r->sources[s], r->dtype, i);
+    if (r->divisor < 0x1p63 && r->divisor == (double)(int64_t)r->divisor)
+        return (int64_t)(sum / (int64_t)r->divisor);
+    double mean = (double)sum / r->divisor;
+    return mean >= 0x1p63 ? INT64_MAX : mean <= -0x1p63 ? INT64_MIN : (int64_t)mean;
+}
+
+/* Works in blocks on the stack, which the compiler vectorises and which let the output be a source. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types */
+#define DEFINE_INTEGER_KERNEL(name, type, unsigned_type) \
+    static void name(const struct reduction *r) { \
+        type block[512]; \
+        for (size_t start = 0; start < r->count; start += LENGTH(block)) { \
+            size_t length = MIN(LENGTH(block), r->count - start); \
+            memcpy(block, (const type *)r->sources[0] + start, length * sizeof(type)); \
+            for (size_t s = 1; s < r->source_count; s++) { \
+                const type *source = (const type *)r->sources[s] + start; \
+                if (r->operation == CONVOY_SUM) \
+                    for (size_t i = 0; i < length; i++) \
+                        block[i] = (type)((unsigned_type)block[i] + (unsigned_type)source[i]); \
+                else if (r->operation == CONVOY_MIN) \
+                    for (size_t i = 0; i < length; i++) \
+                        block[i] = MIN(block[i], source[i]); \
+                else if (r->operation == CONVOY_MAX) \
+                    for (size_t i = 0; i < length; i++) \
+                        block[i] = MAX(block[i], source[i]); \
+            } \
+            for (size_t i = 0; r->operation == CONVOY_MEAN && i < length; i++) \
+                block[i] = (type)integer_mean(r, start + i); \
+            memcpy((type *)r->output + start, block, length * sizeof(type)); \
+        } \
+    }
+/* NOLINTEND(bugprone-macro-parentheses) */
+
+DEFINE_INTEGER_KERNEL(reduce_i32, int32_t, uint32_t)
+DEFINE_INTEGER_KERNEL(reduce_i64, int64_t, uint64_t)
+DEFINE_INTEGER_KERNEL(reduce_u8, uint8_t, uint8_t)
+
+void reduce(const struct reduction *reduction) {
+    if (!reduction->count)
+        return;
+    if (!reduction->source_count) {
+        memset(reduction->output, 0, reduction->count * dtype_size(reduction->dtype));
+        return;
+    }
+    /* The host may flush denormals or round another way on one member only. */
+    femode_t mode;
+    fegetmode(&mode);
+    fesetmode(FE_DFL_MODE);
+    if (reduction->dtype == CONVOY_I32)
+        reduce_i32(reduction);
+    else if (reduction->dtype == CONVOY_I64)
+        reduce_i64(reduction);
+    else if (reduction->dtype == CONVOY_U8)
+        reduce_u8(reduction);
+#ifdef __x86_64__
+    else if (reduce_has_avx2())
+        reduce_floats_avx2(reduction);
+#endif
+    else
+        reduce_floats_portable(reduction);
+    fesetmode(&mode);
+}
+
+#ifdef __x86_64__
+bool reduce_has_avx2(void) {
+    return __builtin_cpu_supports("avx2"); /* Every processor that has it has F16C too. */
+}
+#endif

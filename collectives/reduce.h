@@ -1,0 +1,25 @@
+/* Reduction kernels. All of them give the same bits on every processor. */
+#ifndef COLLECTIVES_REDUCE_H
+#define COLLECTIVES_REDUCE_H
+
+#include <convoy/collectives.h>
+
+struct reduction {
+    convoy_dtype dtype;
+    convoy_reduction operation;
+    double divisor; /* For a mean. */
+    const void *const *sources; /* Combined in this order. */
+    size_t source_count;        /* With none, the result is zero. */
+    void *output;               /* May be one of the sources. */
+    size_t count;
+};
+
+/* Picks the best kernel that this processor can run. */
+void reduce(const struct reduction *reduction);
+
+/* The floating-point kernels, which need at least one source. */
+void reduce_floats_portable(const struct reduction *reduction);
+void reduce_floats_avx2(const struct reduction *reduction);
+bool reduce_has_avx2(void);
+
+#endif

@@ -1,0 +1,115 @@
+/* The socket back end's table, and the lifetime of its endpoints and groups. */
+#include "collectives/socket/mesh.h"
+
+#include "base/alloc.h"
+#include "base/clock.h"
+#include "transport/tcp.h"
+#include <stdlib.h>
+#include <string.h>
+
+convoy_status mesh_link_failed(struct mesh *mesh, uint32_t peer, int cause, struct error *error) {
+    mesh->base.suspects[peer] = true;
+    return fail(error, CONVOY_UNREACHABLE, "the link to %s at %s failed: %s", mesh_name(mesh, peer),
+                mesh->base.membership.peers[peer].address, cause ? strerror(cause) : "it was closed");
+}
+
+bool mesh_poll(struct mesh *mesh, size_t count, int timeout_ms) {
+    mesh->polls[count] = (struct pollfd){.fd = mesh->base.membership.alarm->descriptor, .events = POLLIN};
+    return poll(mesh->polls, count + 1, timeout_ms) > (mesh->polls[count].revents != 0);
+}
+
+static void socket_unlisten(struct endpoint *base) {
+    struct socket_endpoint *endpoint = (struct socket_endpoint *)base;
+    for (size_t i = 0; i < endpoint->caller_count; i++)
+        tcp_close(&endpoint->callers[i].socket);
+    tcp_close(&endpoint->listener);
+    fork_guard_release(&endpoint->claim);
+    pages_free(endpoint->scratch, SCRATCH_BYTES);
+    free(endpoint->callers);
+    free(endpoint);
+}
+
+static convoy_status start_listening(struct socket_endpoint *endpoint, struct address address, struct error *error) {
+    address_set_port(&address, 0);
+    endpoint->listener = tcp_listen(&address, error);
+    if (endpoint->listener < 0)
+        return error->status;
+    fork_guard_claim(&endpoint->claim, &address);
+    address_format(&address, endpoint->base.address);
+    return CONVOY_OK;
+}
+
+static convoy_status socket_listen(const struct address *host, struct endpoint **created, struct error *error) {
+    struct socket_endpoint *endpoint = calloc(1, sizeof *endpoint);
+    if (!endpoint)
+        return fail_memory(error);
+    endpoint->base.backend = &socket_backend;
+    endpoint->listener = -1;
+    endpoint->scratch = pages_allocate(SCRATCH_BYTES);
+    convoy_status status = endpoint->scratch ? CONVOY_OK : fail_memory(error);
+    if (!status && host)
+        status = start_listening(endpoint, *host, error);
+    if (status)
+        socket_unlisten(&endpoint->base);
+    else
+        *created = &endpoint->base;
+    return status;
+}
+
+static void socket_close(struct group *group) {
+    struct mesh *mesh = (struct mesh *)group;
+    for (uint32_t i = 0; mesh->links && i < group->membership.size; i++) {
+        tcp_close(&mesh->links[i].socket);
+        fork_guard_release(&mesh->links[i].claim);
+    }
+    free(mesh->links);
+    free(mesh->polls);
+    free(mesh->sources);
+    free(mesh);
+}
+
+static convoy_status socket_open(struct endpoint *endpoint, const struct membership *membership,
+                                 struct group **group, struct error *error) {
+    struct mesh *mesh = calloc(1, sizeof *mesh);
+    if (!mesh)
+        return fail_memory(error);
+    mesh->base.backend = &socket_backend;
+    mesh->base.membership = *membership;
+    mesh->endpoint = (struct socket_endpoint *)endpoint;
+    mesh->links = calloc(membership->size, sizeof *mesh->links);
+    for (uint32_t i = 0; mesh->links && i < membership->size; i++)
+        mesh->links[i].socket = -1;
+    mesh->polls = calloc(membership->size + CALLER_LIMIT + 2, sizeof *mesh->polls);
+    mesh->sources = calloc(membership->size, sizeof *mesh->sources);
+    if (!mesh->links || !mesh->polls || !mesh->sources) {
+        socket_close(&mesh->base);
+        return fail_memory(error);
+    }
+    *group = &mesh->base;
+    return CONVOY_OK;
+}
+
+static void socket_submit(struct group *group, struct collective *collective) {
+    mesh_submit((struct mesh *)group, collective);
+}
+
+static convoy_status socket_advance(struct group *group, uint64_t deadline_ms, struct error *error) {
+    struct mesh *mesh = (struct mesh *)group;
+    return group->connected ? mesh_transfer(mesh, deadline_ms, error) : mesh_connect(mesh, deadline_ms, error);
+}
+
+/* Buffers are touched only inside `advance`, so there is nothing to stop. */
+static void socket_abort(struct group *group) {
+    (void)group;
+}
+
+const struct backend socket_backend = {
+    .name = "socket",
+    .listen = socket_listen,
+    .unlisten = socket_unlisten,
+    .open = socket_open,
+    .submit = socket_submit,
+    .advance = socket_advance,
+    .abort = socket_abort,
+    .close = socket_close,
+};

@@ -1,0 +1,126 @@
+/* Convoy keeps a data-parallel training job running while its machines fail, stall, leave and join.
+ *
+ * One thread at a time calls a manager, except where a function says otherwise. The library never
+ * exits, aborts or installs a signal handler. A forked child loses the manager's sockets and must not
+ * use it, though it may call convoy_close. */
+#ifndef CONVOY_CONVOY_H
+#define CONVOY_CONVOY_H
+
+#include <convoy/collectives.h>
+#include <convoy/state.h>
+#include <convoy/types.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Zero or NULL means the environment variable named, and failing that the default. */
+typedef struct convoy_options {
+    size_t size; /* sizeof(convoy_options) */
+
+    const char *lighthouse; /* CONVOY_LIGHTHOUSE, as host:port. Without one the program trains alone. */
+    const char *job;        /* CONVOY_JOB; "default". */
+    const char *replica;    /* CONVOY_REPLICA; the host name and process id. Needed with several ranks. */
+    const char *token;      /* CONVOY_TOKEN; the file convoy/token in the user's config folder. */
+    const char *host;       /* CONVOY_HOST: the address to listen on; the one that reaches the lighthouse. */
+    uint32_t rank;          /* Within the replica. If `ranks` is 0: RANK, or SLURM_PROCID. */
+    uint32_t ranks;         /* WORLD_SIZE, or SLURM_STEP_NUM_TASKS; 1. */
+
+    /* Every replica of a job must agree on these. */
+    uint64_t steps;                /* The run finishes once this many have committed; no end. */
+    const char *backend;           /* CONVOY_BACKEND; "socket". */
+    uint32_t batches_per_step;     /* CONVOY_BATCHES_PER_STEP: a fixed global batch; one per replica. */
+    uint32_t min_replicas;         /* CONVOY_MIN_REPLICAS: with fewer, training waits; 1. */
+    uint32_t max_replicas;         /* CONVOY_MAX_REPLICAS: any more are hot spares; no limit. */
+    uint32_t heartbeat_timeout_ms; /* CONVOY_HEARTBEAT_TIMEOUT_MS: silence that puts a replica out; 2,000. */
+    uint32_t stall_timeout_ms;     /* CONVOY_STALL_TIMEOUT_MS: least wait for a stuck replica; 60,000. */
+
+    uint32_t start_replicas;     /* CONVOY_START_REPLICAS: a new run waits up to 30 s for this many; 1. */
+    uint32_t max_discards;       /* CONVOY_MAX_DISCARDS: this many in a row end the loop; 50. */
+    uint32_t connect_timeout_ms; /* CONVOY_CONNECT_TIMEOUT_MS: how long convoy_open tries; 20,000. */
+    uint32_t timeout_ms;         /* CONVOY_TIMEOUT_MS: longest wait without progress; 30 minutes. */
+
+    convoy_log_level log_level; /* CONVOY_LOG: debug, info, warning or error; info. */
+    convoy_log_function *log;   /* Standard error. */
+    void *log_context;
+} convoy_options;
+
+/* Blocks until the lighthouse has accepted this process. Whatever it returns, close `*manager`: after a
+ * failure it holds the error, and every call on it returns that. `options` may be NULL. */
+convoy_status convoy_open(const convoy_options *options, convoy_manager **manager);
+
+/* Leaves the job and frees the manager. Returns the error that ended the loop, or CONVOY_OK. */
+convoy_status convoy_close(convoy_manager *manager);
+
+typedef struct convoy_step {
+    uint64_t index;          /* Counts from 0. A discarded step comes again under the same index. */
+    const uint64_t *batches; /* This replica's share; valid until the next convoy_next_step. */
+    size_t batch_count;      /* 0 for a spare, and for a joiner in its first step. */
+    uint32_t member;         /* This replica's place in this step, which may change from step to step. */
+    uint32_t member_count;
+    uint32_t rank; /* This process's place in its replica. */
+    uint32_t ranks;
+    uint32_t retries;     /* Steps discarded here since the last commit. */
+    uint32_t reserved[9]; /* Room to grow without a new ABI. */
+} convoy_step;
+
+/* Begins a step. In a healthy job it returns at once; otherwise it blocks until there is a quorum and
+ * this replica's state is the job's. Anything but CONVOY_OK ends the loop. */
+convoy_status convoy_next_step(convoy_manager *manager, convoy_step *step);
+
+/* Waits for the step's collectives and for the vote. CONVOY_OK: update the model, as every replica does.
+ * CONVOY_DISCARDED: change nothing. Either way, the step's buffers are the caller's again. */
+convoy_status convoy_commit(convoy_manager *manager);
+
+/* Why the loop ended: CONVOY_FINISHED, CONVOY_LEFT, CONVOY_LATE or an error; CONVOY_OK if it has not.
+ * Save a model as the final one only after CONVOY_FINISHED. */
+convoy_status convoy_outcome(convoy_manager *manager);
+
+/* The cause of the error, or "". Valid until convoy_close. Errors are logged as well. */
+const char *convoy_error(convoy_manager *manager);
+
+/* This replica's part of a mean's divisor, such as its number of tokens, in place of its number of
+ * batches. Call it in every step, before the first mean. With weight 0 it adds nothing to means. */
+convoy_status convoy_set_weight(convoy_manager *manager, double weight);
+
+/* Gives up one of this step's batches, before the first mean: it counts as used, but not in the divisor. */
+convoy_status convoy_skip_batch(convoy_manager *manager, uint64_t batch);
+
+/* Makes every replica discard this step. Call it before convoy_commit, or from a continuation. */
+convoy_status convoy_veto(convoy_manager *manager, const char *reason);
+
+/* Asks to leave once the current step has committed, so that nothing is lost: convoy_next_step then
+ * returns CONVOY_LEFT on every rank of the replica. Safe in a signal handler and on any thread. */
+void convoy_leave(convoy_manager *manager);
+
+/* Makes the current and all later blocking calls return CONVOY_CANCELLED. To the job this is a crash.
+ * Safe in a signal handler and on any thread. */
+void convoy_cancel(convoy_manager *manager);
+
+/* Keeps joiners out for this long from now, unless the job is below `min_replicas`. 0 ends the hold. */
+void convoy_hold_joiners(convoy_manager *manager, uint32_t milliseconds);
+
+typedef struct convoy_progress {
+    size_t size; /* Set it to sizeof(convoy_progress). */
+
+    uint64_t steps; /* Committed by the run so far. */
+    char tag[64];   /* Names the state after that step's update. */
+
+    /* Of the last step committed here. `batches` is valid until the next convoy_commit. */
+    uint32_t contributors;
+    const uint64_t *batches; /* Those of all contributors. */
+    size_t batch_count;
+
+    /* Counted in this process. */
+    uint64_t committed, discarded, replays, heals;
+    double last_heal_ms; /* From the quorum that admitted it to state applied. */
+} convoy_progress;
+
+void convoy_get_progress(convoy_manager *manager, convoy_progress *progress);
+
+const char *convoy_version(void);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,36 @@
+/* A server of GET requests for bodies that are in memory, with byte ranges. */
+#ifndef TRANSPORT_HTTP_SERVER_H
+#define TRANSPORT_HTTP_SERVER_H
+
+#include "transport/address.h"
+
+enum { HTTP_OK = 200, HTTP_PARTIAL = 206, HTTP_UNAUTHORIZED = 401, HTTP_NOT_FOUND = 404, HTTP_UNAVAILABLE = 503 };
+
+struct http_request {
+    const char *path;
+    const char *bearer; /* "" if the request has none. */
+};
+
+struct http_reply {
+    unsigned status;
+    const char *type; /* Plain text if NULL. */
+    const void *body;
+    size_t size;
+    void (*release)(void *owner); /* Called once the body is no longer needed. May be NULL. */
+    void *owner;
+};
+
+/* Runs on the server's threads. */
+typedef struct http_reply http_handler(void *context, const struct http_request *request);
+
+/* A reply whose body is a static string. */
+struct http_reply http_text(unsigned status, const char *text);
+
+struct http_server;
+
+/* Fills in the port if it was 0. */
+convoy_status http_server_start(struct address *address, http_handler *handler, void *context,
+                                struct http_server **server, struct error *error);
+void http_server_stop(struct http_server *server);
+
+#endif

@@ -1,0 +1,385 @@
+#include "transport/rpc.h"
+
+#include "base/alloc.h"
+#include "base/clock.h"
+#include "base/secret.h"
+#include "base/thread.h"
+#include "transport/tcp.h"
+#include <grpc/byte_buffer_reader.h>
+#include <grpc/grpc.h>
+#include <grpc/grpc_security.h>
+#include <grpc/support/alloc.h>
+#include <grpc/support/log.h>
+#include <stdlib.h>
+#include <string.h>
+#include <utlist.h>
+
+#define METHOD "/convoy.Lighthouse/Attend"
+#define PROOF_KEY "convoy-proof"
+#define NUMBER_ARGUMENT(name, number) \
+    { GRPC_ARG_INTEGER, name, .value.integer = (number) }
+
+enum { REQUEST_LIMIT = 64 * KIB, ORDER_LIMIT = 64 * MIB, QUEUE_LIMIT = 1024, KEEPALIVE_MS = 60000 };
+enum batch_kind { BATCH_ACCEPT, BATCH_OPEN, BATCH_RECEIVE, BATCH_SEND, BATCH_STATUS, BATCH_KINDS };
+
+struct batch {
+    struct rpc_stream *stream;
+    enum batch_kind kind;
+};
+
+struct queued {
+    struct packet packet;
+    struct queued *prev, *next;
+};
+
+struct rpc_stream {
+    struct rpc_loop *loop;
+    grpc_channel *channel; /* NULL on the server's side. */
+    grpc_call *call;
+    struct batch batches[BATCH_KINDS];
+    int in_flight;
+    struct queued *queue;
+    int queue_length;
+    grpc_byte_buffer *outgoing, *incoming;
+    bool sending, finishing, finished;
+    grpc_metadata proof;
+    grpc_metadata_array metadata, trailers;
+    grpc_call_details details;
+    grpc_status_code status;
+    grpc_slice status_text;
+    int cancelled;
+    struct rpc_stream *prev, *next;
+};
+
+struct rpc_loop {
+    grpc_completion_queue *completions;
+    /* The C core has no alarm. An empty batch completes at once, so a call that goes nowhere serves. */
+    grpc_channel *wake_channel;
+    grpc_call *wake_call;
+    grpc_server *server;
+    char proof[SECRET_SIZE];
+    struct rpc_stream *streams;
+    bool closing;
+
+    /* What the last event points to. */
+    struct rpc_stream *closed;
+    grpc_slice message;
+    char detail[TEXT_SIZE];
+};
+
+static struct rpc_stream *stream_create(struct rpc_loop *loop) {
+    struct rpc_stream *stream = calloc(1, sizeof *stream);
+    if (!stream)
+        return NULL;
+    stream->loop = loop;
+    stream->status_text = grpc_empty_slice();
+    grpc_call_details_init(&stream->details);
+    for (enum batch_kind kind = 0; kind < BATCH_KINDS; kind++)
+        stream->batches[kind] = (struct batch){stream, kind};
+    DL_APPEND(loop->streams, stream);
+    return stream;
+}
+
+static struct packet dequeue(struct rpc_stream *stream) {
+    struct queued *first = stream->queue;
+    struct packet packet = first->packet;
+    DL_DELETE(stream->queue, first);
+    stream->queue_length--;
+    free(first);
+    return packet;
+}
+
+static void stream_destroy(struct rpc_stream *stream) {
+    DL_DELETE(stream->loop->streams, stream);
+    while (stream->queue)
+        free(dequeue(stream).data);
+    grpc_metadata_array_destroy(&stream->metadata);
+    grpc_metadata_array_destroy(&stream->trailers);
+    grpc_call_details_destroy(&stream->details);
+    grpc_slice_unref(stream->status_text);
+    if (stream->call)
+        grpc_call_unref(stream->call);
+    if (stream->channel)
+        grpc_channel_destroy(stream->channel);
+    free(stream);
+}
+
+static void start(struct rpc_stream *stream, enum batch_kind kind, const grpc_op *operations, size_t count) {
+    if (grpc_call_start_batch(stream->call, operations, count, &stream->batches[kind], NULL) == GRPC_CALL_OK)
+        stream->in_flight++;
+    else
+        rpc_cancel(stream);
+}
+
+static void receive_next(struct rpc_stream *stream) {
+    grpc_op receive = {GRPC_OP_RECV_MESSAGE, .data.recv_message = {&stream->incoming}};
+    start(stream, BATCH_RECEIVE, &receive, 1);
+}
+
+static void send_next(struct rpc_stream *stream) {
+    if (stream->sending || stream->finished || (!stream->queue && !stream->finishing))
+        return;
+    grpc_op operation = {.op = GRPC_OP_SEND_CLOSE_FROM_CLIENT};
+    if (stream->queue) {
+        struct packet packet = dequeue(stream);
+        grpc_slice slice = grpc_slice_new(packet.data, packet.size, free);
+        stream->outgoing = grpc_raw_byte_buffer_create(&slice, 1);
+        grpc_slice_unref(slice);
+        operation = (grpc_op){GRPC_OP_SEND_MESSAGE, .data.send_message = {stream->outgoing}};
+    } else {
+        stream->finished = true;
+        if (!stream->channel)
+            operation = (grpc_op){GRPC_OP_SEND_STATUS_FROM_SERVER,
+                                  .data.send_status_from_server.status = stream->status};
+    }
+    stream->sending = true;
+    start(stream, BATCH_SEND, &operation, 1);
+}
+
+void rpc_send(struct rpc_stream *stream, struct packet packet) {
+    if (stream->finishing) {
+        free(packet.data);
+        return;
+    }
+    struct queued *queued = packet.data && stream->queue_length < QUEUE_LIMIT ? malloc(sizeof *queued) : NULL;
+    if (!queued) {
+        free(packet.data);
+        rpc_cancel(stream);
+        return;
+    }
+    queued->packet = packet;
+    DL_APPEND(stream->queue, queued);
+    stream->queue_length++;
+    send_next(stream);
+}
+
+bool rpc_is_sending(const struct rpc_stream *stream) {
+    return stream->sending;
+}
+
+void rpc_finish(struct rpc_stream *stream) {
+    stream->finishing = true;
+    send_next(stream);
+}
+
+void rpc_cancel(struct rpc_stream *stream) {
+    stream->finishing = stream->finished = true;
+    if (stream->call)
+        grpc_call_cancel(stream->call, NULL);
+}
+
+struct rpc_stream *rpc_connect(struct rpc_loop *loop, const struct address *address) {
+    struct rpc_stream *stream = stream_create(loop);
+    if (!stream)
+        return NULL;
+    char text[ADDRESS_TEXT_SIZE], target[ADDRESS_TEXT_SIZE + 8];
+    text_format(target, sizeof target, "ipv%d:%s", address->any.sa_family == AF_INET6 ? 6 : 4,
+                address_format(address, text));
+    grpc_arg arguments[] = {
+        NUMBER_ARGUMENT(GRPC_ARG_ENABLE_HTTP_PROXY, 0),
+        NUMBER_ARGUMENT(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1), /* A connection of its own. */
+        NUMBER_ARGUMENT(GRPC_ARG_ENABLE_RETRIES, 0),
+        NUMBER_ARGUMENT(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, ORDER_LIMIT),
+        /* Slow, because giving up on a paused lighthouse would look like a crash to it. */
+        NUMBER_ARGUMENT(GRPC_ARG_KEEPALIVE_TIME_MS, KEEPALIVE_MS),
+        NUMBER_ARGUMENT(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, KEEPALIVE_MS),
+        NUMBER_ARGUMENT(GRPC_ARG_HTTP2_BDP_PROBE, 0),
+    };
+    grpc_channel_credentials *plain = grpc_insecure_credentials_create();
+    stream->channel = grpc_channel_create(target, plain, &(grpc_channel_args){LENGTH(arguments), arguments});
+    grpc_channel_credentials_release(plain);
+    stream->call = grpc_channel_create_call(stream->channel, NULL, 0, loop->completions,
+                                            grpc_slice_from_static_string(METHOD), NULL,
+                                            gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL);
+    stream->proof.key = grpc_slice_from_static_string(PROOF_KEY);
+    stream->proof.value = grpc_slice_from_static_string(loop->proof);
+    grpc_op open[] = {{GRPC_OP_SEND_INITIAL_METADATA, .data.send_initial_metadata = {1, &stream->proof}},
+                      {GRPC_OP_RECV_INITIAL_METADATA, .data.recv_initial_metadata = {&stream->metadata}}};
+    grpc_op status = {GRPC_OP_RECV_STATUS_ON_CLIENT,
+                      .data.recv_status_on_client = {&stream->trailers, &stream->status, &stream->status_text}};
+    start(stream, BATCH_OPEN, open, LENGTH(open));
+    start(stream, BATCH_STATUS, &status, 1);
+    receive_next(stream);
+    return stream;
+}
+
+static bool await_caller(struct rpc_loop *loop) {
+    struct rpc_stream *stream = stream_create(loop);
+    if (!stream)
+        return false;
+    stream->in_flight++;
+    grpc_server_request_call(loop->server, &stream->call, &stream->details, &stream->metadata, loop->completions,
+                             loop->completions, &stream->batches[BATCH_ACCEPT]);
+    return true;
+}
+
+static grpc_status_code admit(const struct rpc_stream *stream) {
+    if (grpc_slice_str_cmp(stream->details.method, METHOD))
+        return GRPC_STATUS_UNIMPLEMENTED;
+    for (size_t i = 0; i < stream->metadata.count; i++) {
+        const grpc_metadata *item = &stream->metadata.metadata[i];
+        if (!grpc_slice_str_cmp(item->key, PROOF_KEY) &&
+            secret_matches(stream->loop->proof, (const char *)GRPC_SLICE_START_PTR(item->value),
+                           GRPC_SLICE_LENGTH(item->value)))
+            return GRPC_STATUS_OK;
+    }
+    return GRPC_STATUS_UNAUTHENTICATED;
+}
+
+static void accept_caller(struct rpc_stream *stream) {
+    await_caller(stream->loop);
+    start(stream, BATCH_OPEN, &(grpc_op){.op = GRPC_OP_SEND_INITIAL_METADATA}, 1);
+    start(stream, BATCH_STATUS,
+          &(grpc_op){GRPC_OP_RECV_CLOSE_ON_SERVER, .data.recv_close_on_server = {&stream->cancelled}}, 1);
+    stream->status = admit(stream);
+    if (stream->status == GRPC_STATUS_OK)
+        receive_next(stream);
+    else
+        rpc_finish(stream);
+}
+
+convoy_status rpc_listen(struct rpc_loop *loop, struct address *address, struct error *error) {
+    /* gRPC does not say why a port cannot be had, so ask the system first. */
+    struct address trial = *address;
+    int listener = tcp_listen(&trial, error);
+    if (listener < 0)
+        return error->status;
+    tcp_close(&listener);
+
+    grpc_arg arguments[] = {
+        NUMBER_ARGUMENT(GRPC_ARG_ALLOW_REUSEPORT, 0),
+        NUMBER_ARGUMENT(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, REQUEST_LIMIT),
+        NUMBER_ARGUMENT(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, KEEPALIVE_MS / 2),
+        NUMBER_ARGUMENT(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0),
+        NUMBER_ARGUMENT(GRPC_ARG_HTTP2_BDP_PROBE, 0),
+    };
+    loop->server = grpc_server_create(&(grpc_channel_args){LENGTH(arguments), arguments}, NULL);
+    grpc_server_register_completion_queue(loop->server, loop->completions, NULL);
+    char text[ADDRESS_TEXT_SIZE];
+    grpc_server_credentials *plain = grpc_insecure_server_credentials_create();
+    int port = grpc_server_add_http2_port(loop->server, address_format(address, text), plain);
+    grpc_server_credentials_release(plain);
+    grpc_server_start(loop->server);
+    if (!port)
+        return fail(error, CONVOY_SYSTEM, "cannot listen on %s", text);
+    address_set_port(address, (uint16_t)port);
+    return await_caller(loop) ? CONVOY_OK : fail_memory(error);
+}
+
+static bool take_message(struct rpc_stream *stream, grpc_slice *message) {
+    grpc_byte_buffer_reader reader;
+    bool whole = stream->incoming && grpc_byte_buffer_reader_init(&reader, stream->incoming);
+    if (whole) {
+        *message = grpc_byte_buffer_reader_readall(&reader);
+        grpc_byte_buffer_reader_destroy(&reader);
+    }
+    grpc_byte_buffer_destroy(stream->incoming);
+    stream->incoming = NULL;
+    return whole;
+}
+
+static struct rpc_event complete(struct rpc_loop *loop, const struct batch *batch, bool success) {
+    struct rpc_stream *stream = batch->stream;
+    stream->in_flight--;
+    if (batch->kind == BATCH_ACCEPT && success && !loop->closing) {
+        accept_caller(stream);
+    } else if (batch->kind == BATCH_SEND) {
+        grpc_byte_buffer_destroy(stream->outgoing);
+        stream->outgoing = NULL;
+        stream->sending = false;
+        send_next(stream);
+    } else if (batch->kind == BATCH_RECEIVE) {
+        if (take_message(stream, &loop->message)) {
+            receive_next(stream);
+            return (struct rpc_event){RPC_MESSAGE, stream, GRPC_SLICE_START_PTR(loop->message),
+                                      .size = GRPC_SLICE_LENGTH(loop->message)};
+        }
+        rpc_finish(stream);
+    }
+    if (stream->in_flight)
+        return (struct rpc_event){.kind = RPC_NOTHING};
+    loop->closed = stream;
+    stream->finishing = stream->finished = true;
+    text_format(loop->detail, sizeof loop->detail, "%.*s", (int)GRPC_SLICE_LENGTH(stream->status_text),
+                (const char *)GRPC_SLICE_START_PTR(stream->status_text));
+    return (struct rpc_event){RPC_CLOSED, stream, .denied = stream->status == GRPC_STATUS_UNAUTHENTICATED,
+                              .detail = loop->detail};
+}
+
+static void release_last_event(struct rpc_loop *loop) {
+    grpc_slice_unref(loop->message);
+    loop->message = grpc_empty_slice();
+    if (loop->closed)
+        stream_destroy(loop->closed);
+    loop->closed = NULL;
+}
+
+struct rpc_event rpc_next(struct rpc_loop *loop, uint64_t deadline_ms) {
+    release_last_event(loop);
+    for (;;) {
+        gpr_timespec wait = gpr_time_from_millis(clock_ms_until(deadline_ms), GPR_TIMESPAN);
+        gpr_timespec deadline = deadline_ms ? gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), wait)
+                                            : gpr_inf_past(GPR_CLOCK_MONOTONIC);
+        grpc_event done = grpc_completion_queue_next(loop->completions, deadline, NULL);
+        if (done.type != GRPC_OP_COMPLETE || !done.tag)
+            return (struct rpc_event){.kind = RPC_NOTHING};
+        struct rpc_event event = complete(loop, done.tag, done.success);
+        if (event.kind != RPC_NOTHING)
+            return event;
+    }
+}
+
+void rpc_wake(struct rpc_loop *loop) {
+    grpc_call_start_batch(loop->wake_call, NULL, 0, NULL, NULL);
+}
+
+/* Failures reach the user through our own messages. */
+static void drop_log_line(gpr_log_func_args *line) {
+    (void)line;
+}
+
+convoy_status rpc_loop_create(const char *token, struct rpc_loop **created, struct error *error) {
+    struct rpc_loop *loop = *created = calloc(1, sizeof *loop);
+    if (!loop)
+        return fail_memory(error);
+    secret_derive(token, METHOD, strlen(METHOD), loop->proof);
+    gpr_set_log_function(drop_log_line);
+    sigset_t previous = signals_block();
+    grpc_init();
+    signals_restore(&previous);
+    loop->message = grpc_empty_slice();
+    loop->completions = grpc_completion_queue_create_for_next(NULL);
+    loop->wake_channel = grpc_lame_client_channel_create("wake", GRPC_STATUS_UNKNOWN, "");
+    loop->wake_call = grpc_channel_create_call(loop->wake_channel, NULL, 0, loop->completions,
+                                               grpc_slice_from_static_string(METHOD), NULL,
+                                               gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL);
+    return CONVOY_OK;
+}
+
+void rpc_loop_destroy(struct rpc_loop *loop) {
+    if (!loop)
+        return;
+    loop->closing = true;
+    release_last_event(loop);
+    if (loop->server) {
+        grpc_server_shutdown_and_notify(loop->server, loop->completions, NULL);
+        grpc_server_cancel_all_calls(loop->server);
+    }
+    for (struct rpc_stream *stream = loop->streams; stream; stream = stream->next)
+        rpc_cancel(stream);
+    while (loop->streams) {
+        rpc_next(loop, clock_ms() + 100);
+        release_last_event(loop);
+    }
+    grpc_call_unref(loop->wake_call);
+    grpc_channel_destroy(loop->wake_channel);
+    grpc_completion_queue_shutdown(loop->completions);
+    gpr_timespec never = gpr_inf_future(GPR_CLOCK_MONOTONIC);
+    while (grpc_completion_queue_next(loop->completions, never, NULL).type != GRPC_QUEUE_SHUTDOWN) {
+    }
+    if (loop->server)
+        grpc_server_destroy(loop->server);
+    grpc_completion_queue_destroy(loop->completions);
+    grpc_shutdown();
+    free(loop);
+}
