@@ -27,6 +27,6 @@ endif()
 include(cmake/Dependencies.cmake)
 
 # Each layer depends only on those before it.
-foreach(layer base transport collectives checkpoint)
+foreach(layer base transport collectives checkpoint lighthouse manager)
   add_subdirectory(${layer})
 endforeach()

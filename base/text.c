@@ -3,9 +3,11 @@
 #include <ctype.h>
 #include <errno.h>
 #include <jansson.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 static bool is_control(char byte) {
     return (unsigned char)byte < 0x20 || byte == 0x7f;
@@ -39,6 +41,12 @@ bool text_is_name(const char *text, size_t size) {
     json_t *string = json_string(text); /* Jansson refuses what is not UTF-8. */
     json_decref(string);
     return string != NULL;
+}
+
+void text_process_name(char out[NAME_SIZE]) {
+    char host[HOST_NAME_MAX + 1] = "";
+    gethostname(host, sizeof host - 1);
+    text_format(out, NAME_SIZE, "%s.%d", host, (int)getpid());
 }
 
 bool text_to_number(const char *text, uint64_t *number) {

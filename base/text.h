@@ -23,6 +23,9 @@ void text_vformat(char *out, size_t size, const char *format, va_list arguments)
 /* Whether `text` is non-empty UTF-8 without control characters that fits a buffer of `size`. */
 bool text_is_name(const char *text, size_t size);
 
+/* A name that no other running process has: the host name and the process id. */
+void text_process_name(char out[NAME_SIZE]);
+
 /* Reads a whole number with nothing but white space around it. */
 bool text_to_number(const char *text, uint64_t *number);
 

@@ -162,6 +162,10 @@ void rpc_finish(struct rpc_stream *stream) {
     send_next(stream);
 }
 
+bool rpc_is_finishing(const struct rpc_stream *stream) {
+    return stream->finishing;
+}
+
 void rpc_cancel(struct rpc_stream *stream) {
     stream->finishing = stream->finished = true;
     if (stream->call)

@@ -42,6 +42,7 @@ void rpc_send(struct rpc_stream *stream, struct packet packet);
 bool rpc_is_sending(const struct rpc_stream *stream);
 /* Closes once the queue has been sent. */
 void rpc_finish(struct rpc_stream *stream);
+bool rpc_is_finishing(const struct rpc_stream *stream);
 void rpc_cancel(struct rpc_stream *stream);
 
 #endif

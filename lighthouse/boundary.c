@@ -1,0 +1,264 @@
+/* Between steps: admits joiners, lets replicas leave, picks the state to go on from, and ends the run. */
+#include "lighthouse/model.h"
+
+enum { START_WAIT_MS = 30000, TELL_WAITERS_AFTER_MS = 1000 };
+
+static bool is_ready(const struct replica *replica) {
+    return replica_is_present(replica) && replica_in_phase(replica, WIRE__PHASE__PHASE_READY) == replica->rank_count;
+}
+
+static bool holds_joiners(const struct job *job) {
+    FOR_EACH_MEMBER(job, replica) {
+        FOR_EACH_RANK(replica, process) {
+            if (process->held_until_ms > job_now(job))
+                return job_member_count(job) >= job->settings->min_replicas;
+        }
+    }
+    return false;
+}
+
+static uint32_t count_holders(const struct job *job, struct tag tag) {
+    uint32_t count = 0;
+    FOR_EACH_REPLICA(job, replica)
+        count += replica->chosen && tag_equal(replica_tag(replica), tag);
+    return count;
+}
+
+static bool is_better(const struct job *job, struct tag a, struct tag b) {
+    if (!a.run || !b.run || tag_equal(a, b))
+        return a.run && !b.run;
+    if (a.batches != b.batches)
+        return a.batches > b.batches;
+    uint32_t a_holders = count_holders(job, a), b_holders = count_holders(job, b);
+    if (a_holders != b_holders)
+        return a_holders > b_holders;
+    return a.quorum != b.quorum ? a.quorum > b.quorum : a.run > b.run;
+}
+
+static struct tag best_chosen_tag(const struct job *job) {
+    struct tag best = {0};
+    FOR_EACH_REPLICA(job, replica) {
+        if (replica->chosen && is_better(job, replica_tag(replica), best))
+            best = replica_tag(replica);
+    }
+    return best;
+}
+
+/* Marks those that are ready and welcome, and counts them. */
+static uint32_t choose(struct job *job) {
+    bool held = holds_joiners(job);
+    uint32_t count = 0;
+    FOR_EACH_REPLICA(job, replica) {
+        replica->chosen = is_ready(replica) && !replica->leaving &&
+                          (replica->member || (!held && replica->barred_until_ms <= job_now(job)));
+        count += replica->chosen;
+    }
+    return count;
+}
+
+/* One that would be kept out, or is leaving, comes in after all if the others need its state. */
+static uint32_t choose_needed_holder(struct job *job) {
+    struct replica *needed = NULL;
+    uint64_t batches = best_chosen_tag(job).batches;
+    FOR_EACH_REPLICA(job, replica) {
+        if (is_ready(replica) && replica_tag(replica).batches > batches) {
+            needed = replica;
+            batches = replica_tag(replica).batches;
+        }
+    }
+    if (needed)
+        needed->chosen = true;
+    return needed != NULL;
+}
+
+static void release_leavers(struct job *job, bool members_too) {
+    FOR_EACH_REPLICA(job, replica) {
+        uint32_t connected = replica_connected(replica);
+        if (replica->leaving && !replica->chosen && (members_too || !replica->member) && connected &&
+            replica_in_phase(replica, WIRE__PHASE__PHASE_READY) >= connected)
+            dismiss(replica, CONVOY_LEFT, "it leaves on request");
+    }
+}
+
+static void ask_for_boundary(struct job *job) {
+    bool wanted = choose(job) > 0;
+    release_leavers(job, false);
+    FOR_EACH_MEMBER(job, replica)
+        wanted |= replica->leaving;
+    Wire__Regroup regroup = WIRE__REGROUP__INIT;
+    regroup.quorum = job->quorum;
+    FOR_EACH_MEMBER(job, replica) {
+        FOR_EACH_RANK(replica, process) {
+            if (wanted && process->asked_in != job->quorum) {
+                process->asked_in = job->quorum;
+                send_order(job->core, process->stream, &(Wire__Order)WIRE_ORDER(REGROUP, regroup, &regroup));
+            }
+        }
+    }
+}
+
+/* Records why no quorum can start. A wait that lasts is logged, and told to those who wait. */
+static void explain_wait(struct job *job, const char *reason) {
+    if (strcmp(reason, job->waiting_for) != 0) {
+        TEXT_COPY(job->waiting_for, reason);
+        job->waiting_for_since_ms = job_now(job);
+        job->waiting_told = false;
+    }
+    if (!*reason || job->waiting_told || job_now(job) - job->waiting_for_since_ms < TELL_WAITERS_AFTER_MS)
+        return;
+    job->waiting_told = true;
+    char text[TEXT_SIZE];
+    text_format(text, sizeof text, "waiting for %s", reason);
+    job_log(job, CONVOY_LOG_INFO, "%s", text);
+    FOR_EACH_REPLICA(job, replica) {
+        if (is_ready(replica))
+            notify(replica, (Wire__Notice){.text = text});
+    }
+}
+
+/* Whether a holder of a state newer than `best` may yet turn up. */
+static bool holder_may_return(struct job *job, struct tag best) {
+    uint64_t waited = waited_ms(job, &job->orphaned_since_ms), patience = job->settings->stall_timeout_ms;
+    FOR_EACH_REPLICA(job, replica) {
+        bool has_all_ranks = replica_connected(replica) == replica->rank_count;
+        if (has_all_ranks && replica->ranks->tag.batches > best.batches &&
+            (replica->silent ? job_now(job) - replica_heard_ms(replica) : waited) <= patience)
+            return true;
+    }
+    return waited <= job->settings->heartbeat_timeout_ms;
+}
+
+static void fall_back(struct job *job, struct tag best) {
+    char text[TEXT_SIZE];
+    text_format(text, sizeof text,
+                "falling back from step %" PRIu64 " to step %" PRIu64 ": no replica holds the newer state any more",
+                job->newest.steps, best.steps);
+    job_log(job, CONVOY_LOG_WARNING, "%s", text);
+    FOR_EACH_REPLICA(job, replica) {
+        if (replica->chosen)
+            warn(replica, text);
+    }
+}
+
+/* Returns whether it dismissed any. */
+static bool refuse_other_runs(struct job *job, struct tag best) {
+    bool any = false;
+    FOR_EACH_REPLICA(job, replica) {
+        struct tag tag = replica_tag(replica);
+        if (replica->chosen && tag.steps && tag.run != best.run) {
+            dismiss(replica, CONVOY_MISMATCH,
+                    "it holds the state of another run under this job's name, which is not as far on");
+            any = true;
+        }
+    }
+    return any;
+}
+
+/* Takes the holders in turn, passing over the one that the joiner's last heal failed from. */
+static const struct replica *next_source(const struct replica *joiner, const struct replica *after) {
+    const struct replica *found = NULL, *at = after;
+    do {
+        at = at->next ? at->next : joiner->job->replicas;
+        if (at->chosen && at->holds_best && (!found || found->id == joiner->failed_source))
+            found = at;
+    } while (at != after);
+    return found;
+}
+
+static void send_start(struct process *process, Wire__Quorum *quorum, void *tag) {
+    Wire__Start start = WIRE__START__INIT;
+    start.quorum = quorum;
+    start.tag = tag;
+    send_order(process->replica->job->core, process->stream, &(Wire__Order)WIRE_ORDER(START, start, &start));
+    process->report->attempts++;
+    process->report->healing = process->replica->source != NULL;
+    process->step = start.tag->steps;
+    process->issued = 0;
+}
+
+/* A new run takes its first state from the first replica by name, so that it can be repeated. */
+static void start_quorum(struct job *job, struct tag best, uint32_t count) {
+    uint32_t holders = 0;
+    FOR_EACH_REPLICA(job, replica) {
+        replica->holds_best = replica->chosen && (best.run ? tag_equal(replica_tag(replica), best) : !holders);
+        holders += replica->holds_best;
+        if (replica->holds_best)
+            replica->failed_source = 0;
+    }
+    if (!best.run)
+        best.run = draw_id(job->core);
+    const struct replica *last_source = job->replicas->prev;
+    FOR_EACH_REPLICA(job, replica) {
+        bool heals = replica->chosen && !replica->holds_best;
+        replica->source = heals ? last_source = next_source(replica, last_source) : NULL;
+        replica->idle = heals && best.steps && holders >= job->settings->min_replicas;
+        if (replica->source && best.steps)
+            job_log(job, CONVOY_LOG_INFO, "%s joins and heals from %s", replica->name, replica->source->name);
+    }
+    job->newest = best;
+    job->starting_since_ms = job->orphaned_since_ms = 0;
+    Wire__Tag tag = tag_to_wire(best);
+    issue_quorum(job, send_start, &tag);
+    job_log(job, CONVOY_LOG_INFO, "step %" PRIu64 " starts with %u %s", best.steps, count,
+            count == 1 ? "replica" : "replicas");
+}
+
+static uint32_t replicas_wanted(struct job *job, struct tag best) {
+    uint32_t wanted = job->settings->min_replicas;
+    if (best.run || waited_ms(job, &job->starting_since_ms) > START_WAIT_MS)
+        return wanted;
+    FOR_EACH_REPLICA(job, replica)
+        wanted = replica->chosen ? MAX(wanted, replica_hello(replica)->start_replicas) : wanted;
+    return wanted;
+}
+
+/* Writes what it waits for, if anything. */
+static void try_to_start(struct job *job, char reason[TEXT_SIZE]) {
+    FOR_EACH_MEMBER(job, replica) {
+        if (!is_ready(replica)) {
+            text_format(reason, TEXT_SIZE, "%s to reach the next step", replica->name);
+            return;
+        }
+    }
+    uint32_t count = choose(job);
+    if (count && count + 1 >= job->settings->min_replicas)
+        count += choose_needed_holder(job);
+    release_leavers(job, true);
+    if (!count) {
+        job->starting_since_ms = job->orphaned_since_ms = 0;
+        return;
+    }
+    struct tag best = best_chosen_tag(job);
+    bool orphaned = best.batches < job->newest.batches;
+    uint32_t wanted = replicas_wanted(job, best);
+    if (job->settings->steps && best.steps >= job->settings->steps) {
+        job_finish(job, best);
+    } else if (refuse_other_runs(job, best)) {
+        job->dirty = true;
+    } else if (orphaned && holder_may_return(job, best)) {
+        text_format(reason, TEXT_SIZE, "a replica that holds step %" PRIu64, job->newest.steps);
+    } else if (count < wanted) {
+        text_format(reason, TEXT_SIZE, "%u replicas; %u %s here", wanted, count, count == 1 ? "is" : "are");
+    } else {
+        if (orphaned)
+            fall_back(job, best);
+        start_quorum(job, best, count);
+    }
+}
+
+void tend_boundary(struct job *job) {
+    char reason[TEXT_SIZE] = "";
+    if (!job->quorum)
+        try_to_start(job, reason);
+    if (job->quorum && !job->broken)
+        ask_for_boundary(job);
+    explain_wait(job, reason);
+}
+
+void job_finish(struct job *job, struct tag tag) {
+    job->finished = job->dirty = true;
+    job->finished_ms = job_now(job);
+    job->newest = tag;
+    job->quorum = 0;
+    job_log(job, CONVOY_LOG_INFO, "finished after %" PRIu64 " steps", tag.steps);
+}

@@ -1,0 +1,23 @@
+/* Turns options and the environment into checked settings. */
+#ifndef MANAGER_OPTIONS_H
+#define MANAGER_OPTIONS_H
+
+#include "base/log.h"
+#include "collectives/backend.h"
+#include "transport/wire.h"
+#include <convoy/convoy.h>
+
+struct config {
+    char lighthouse[320], host[320]; /* Empty if not given. */
+    char job[NAME_SIZE], replica[NAME_SIZE];
+    char *token; /* From malloc. NULL without a lighthouse. */
+    const struct backend *backend;
+    Wire__Settings settings;
+    uint32_t rank, start_replicas, max_discards, connect_timeout_ms, timeout_ms;
+};
+
+/* Sets up the logger first, so that it works whatever else is wrong. */
+convoy_status config_load(const convoy_options *options, struct config *config, struct logger *logger,
+                          struct error *error);
+
+#endif

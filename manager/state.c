@@ -1,0 +1,241 @@
+#include "manager/state.h"
+
+#include "base/hash.h"
+#include "checkpoint/copy.h"
+#include <stdlib.h>
+#include <string.h>
+
+enum { REPLICATED, LOCAL };
+
+static void list_free(convoy_state *list) {
+    for (size_t i = 0; i < list->count; i++)
+        free((char *)list->tensors[i].name);
+    free(list->tensors);
+}
+
+static convoy_status check_name(const char *prefix, const char *name, struct error *error) {
+    if (text_is_name(name, TENSOR_NAME_SIZE - strlen(prefix)) && strcmp(name, "__metadata__") != 0)
+        return CONVOY_OK;
+    return fail(error, CONVOY_INVALID,
+                "\"%s%.80s\" cannot name state: use 1 to 1,024 bytes of printable UTF-8, and not __metadata__", prefix,
+                name ? name : "");
+}
+
+static convoy_status list_add(convoy_state *list, const char *prefix, const char *name, const convoy_tensor *tensor,
+                              struct error *error) {
+    char *whole = NULL;
+    if (check_name(prefix, name, error) || tensor_check(tensor, name, error))
+        return error->status;
+    if (!array_reserve(&list->tensors, &list->capacity, list->count + 1, sizeof *list->tensors) ||
+        asprintf(&whole, "%s%s", prefix, name) < 0)
+        return fail_memory(error);
+    list->tensors[list->count++] = (struct named_tensor){whole, *tensor};
+    return CONVOY_OK;
+}
+
+convoy_status convoy_state_put(convoy_state *state, const char *name, const convoy_tensor *tensor) {
+    return state->error.status ? state->error.status : list_add(state, state->prefix, name, tensor, &state->error);
+}
+
+size_t convoy_state_count(const convoy_state *state) {
+    return state->count;
+}
+
+const convoy_tensor *convoy_state_at(const convoy_state *state, size_t index, const char **name) {
+    if (index >= state->count)
+        return NULL;
+    if (name)
+        *name = state->tensors[index].name + strlen(state->prefix);
+    return &state->tensors[index].tensor;
+}
+
+const convoy_tensor *convoy_state_find(const convoy_state *state, const char *name) {
+    char whole[TENSOR_NAME_SIZE + 1];
+    snprintf(whole, sizeof whole, "%s%s", state->prefix, name);
+    return tensors_find(state->tensors, state->count, whole);
+}
+
+static convoy_status check_unsealed(const struct state *state, struct error *error) {
+    return state->sealed ? fail(error, CONVOY_INVALID, "track all state before the first convoy_next_step") : CONVOY_OK;
+}
+
+convoy_status state_track(struct state *state, const char *name, const convoy_tensor *tensor, bool local,
+                          struct error *error) {
+    return check_unsealed(state, error) ? error->status : list_add(&state->tracked[local], "", name, tensor, error);
+}
+
+static bool starts_with(const char *text, const char *prefix) {
+    return !strncmp(text, prefix, strlen(prefix));
+}
+
+static const struct state_provider *provider_of(const struct state *state, const char *name) {
+    for (size_t i = 0; i < state->provider_count; i++)
+        if (starts_with(name, state->providers[i].prefix))
+            return &state->providers[i];
+    return NULL;
+}
+
+convoy_status state_track_callbacks(struct state *state, const char *name, const convoy_state_callbacks *callbacks,
+                                    struct error *error) {
+    char *prefix = NULL;
+    if (check_unsealed(state, error) || check_name("", name, error))
+        return error->status;
+    if (!callbacks || !callbacks->save || !callbacks->load)
+        return fail(error, CONVOY_INVALID, "\"%s\" needs both a save and a load callback", name);
+    if (!array_reserve(&state->providers, &state->provider_capacity, state->provider_count + 1, sizeof *state->providers) ||
+        asprintf(&prefix, "%s/", name) < 0)
+        return fail_memory(error);
+    state->providers[state->provider_count++] = (struct state_provider){prefix, *callbacks};
+    for (size_t i = 0; i + 1 < state->provider_count; i++)
+        if (starts_with(prefix, state->providers[i].prefix) || starts_with(state->providers[i].prefix, prefix))
+            return fail(error, CONVOY_INVALID, "the callbacks for %s and for %s would save the same names", prefix,
+                        state->providers[i].prefix);
+    return CONVOY_OK;
+}
+
+bool state_is_empty(const struct state *state) {
+    return !state->tracked[REPLICATED].count && !state->tracked[LOCAL].count && !state->provider_count;
+}
+
+static convoy_status sort_unique(struct named_tensor *tensors, size_t count, struct error *error) {
+    tensors_sort(tensors, count);
+    for (size_t i = 1; i < count; i++)
+        if (!strcmp(tensors[i - 1].name, tensors[i].name))
+            return fail(error, CONVOY_INVALID, "two tensors are tracked as \"%s\"", tensors[i].name);
+    return CONVOY_OK;
+}
+
+static const convoy_tensor *find_tracked(const struct state *state, bool local, const char *name) {
+    return tensors_find(state->tracked[local].tensors, state->tracked[local].count, name);
+}
+
+convoy_status state_seal(struct state *state, struct error *error) {
+    state->sealed = true;
+    for (int local = REPLICATED; local <= LOCAL; local++) {
+        convoy_state *list = &state->tracked[local];
+        if (sort_unique(list->tensors, list->count, error))
+            return error->status;
+        for (size_t i = 0; i < list->count; i++) {
+            const char *name = list->tensors[i].name;
+            if (provider_of(state, name) || (local && find_tracked(state, REPLICATED, name)))
+                return fail(error, CONVOY_INVALID, "the name \"%s\" is taken by other tracked state", name);
+        }
+    }
+    return CONVOY_OK;
+}
+
+void state_free(struct state *state) {
+    list_free(&state->tracked[REPLICATED]);
+    list_free(&state->tracked[LOCAL]);
+    for (size_t i = 0; i < state->provider_count; i++)
+        free(state->providers[i].prefix);
+    free(state->providers);
+}
+
+/* All of the state, sorted by name. */
+struct inventory {
+    struct named_tensor *tensors;
+    size_t count;
+    convoy_state saved; /* Owns the names that came from callbacks. */
+};
+
+static void inventory_free(struct inventory *inventory) {
+    free(inventory->tensors);
+    list_free(&inventory->saved);
+}
+
+static convoy_status take_inventory(const struct state *state, bool local_too, struct inventory *inventory,
+                                    struct error *error) {
+    convoy_state *saved = &inventory->saved;
+    for (size_t i = 0; i < state->provider_count; i++) {
+        const convoy_state_callbacks *callbacks = &state->providers[i].callbacks;
+        saved->prefix = state->providers[i].prefix;
+        convoy_status status = callbacks->local && !local_too ? CONVOY_OK : callbacks->save(callbacks->context, saved);
+        if (saved->error.status)
+            return fail(error, saved->error.status, "%s", saved->error.text);
+        if (status)
+            return fail(error, CONVOY_FAILED, "the save callback for %s failed", saved->prefix);
+    }
+    const convoy_state *lists[] = {&state->tracked[REPLICATED], saved, &state->tracked[LOCAL]};
+    inventory->tensors = calloc(lists[0]->count + lists[1]->count + lists[2]->count + 1, sizeof *inventory->tensors);
+    if (!inventory->tensors)
+        return fail_memory(error);
+    for (size_t list = 0; list < LENGTH(lists) - !local_too; list++)
+        for (size_t i = 0; i < lists[list]->count; i++)
+            inventory->tensors[inventory->count++] = lists[list]->tensors[i];
+    return sort_unique(inventory->tensors, inventory->count, error);
+}
+
+convoy_status state_hash(const struct state *state, uint64_t *hash, struct error *error) {
+    struct inventory inventory = {0};
+    convoy_status status = take_inventory(state, false, &inventory, error);
+    *hash = 0;
+    for (size_t i = 0; !status && i < inventory.count; i++) {
+        const struct named_tensor *entry = &inventory.tensors[i];
+        *hash = hash_bytes(entry->name, strlen(entry->name), *hash);
+        *hash = hash_bytes(entry->tensor.data, tensor_bytes(&entry->tensor), *hash);
+    }
+    inventory_free(&inventory);
+    return status;
+}
+
+convoy_status state_snapshot(const struct state *state, const struct position *position, struct snapshot **snapshot,
+                             struct error *error) {
+    struct inventory inventory = {0};
+    convoy_status status = take_inventory(state, true, &inventory, error);
+    if (!status)
+        status = snapshot_take(position, inventory.tensors, inventory.count, snapshot, error);
+    inventory_free(&inventory);
+    return status;
+}
+
+convoy_status state_match(const struct state *state, const struct snapshot *snapshot, const char *ours,
+                          const char *theirs, struct error *error) {
+    char our_shape[TENSOR_TEXT_SIZE], their_shape[TENSOR_TEXT_SIZE];
+    for (int local = REPLICATED; local <= LOCAL; local++)
+        for (size_t i = 0; i < state->tracked[local].count; i++) {
+            const struct named_tensor *entry = &state->tracked[local].tensors[i];
+            const convoy_tensor *found = tensors_find(snapshot->tensors, snapshot->tensor_count, entry->name);
+            if (!found || !tensor_alike(found, &entry->tensor))
+                return fail(error, CONVOY_MISMATCH, "%s tracks \"%s\" as %s, but %s has %s", ours, entry->name,
+                            tensor_describe(&entry->tensor, our_shape), theirs,
+                            found ? tensor_describe(found, their_shape) : "no such tensor");
+        }
+    for (size_t i = 0; i < snapshot->tensor_count; i++) {
+        const char *name = snapshot->tensors[i].name;
+        if (!find_tracked(state, REPLICATED, name) && !find_tracked(state, LOCAL, name) && !provider_of(state, name))
+            return fail(error, CONVOY_MISMATCH, "%s has \"%s\" as %s, but %s does not track it", theirs, name,
+                        tensor_describe(&snapshot->tensors[i].tensor, their_shape), ours);
+    }
+    return CONVOY_OK;
+}
+
+static convoy_status load_provider(const struct state_provider *provider, const struct snapshot *snapshot,
+                                   struct error *error) {
+    size_t first = tensors_lower_bound(snapshot->tensors, snapshot->tensor_count, provider->prefix), end = first;
+    while (end < snapshot->tensor_count && starts_with(snapshot->tensors[end].name, provider->prefix))
+        end++;
+    convoy_state view = {snapshot->tensors + first, end - first, .prefix = provider->prefix};
+    if (provider->callbacks.load(provider->callbacks.context, &view))
+        return fail(error, CONVOY_FAILED, "the load callback for %s failed", provider->prefix);
+    return CONVOY_OK;
+}
+
+convoy_status state_restore(const struct state *state, const struct snapshot *snapshot, struct error *error) {
+    struct copy *copies = calloc(snapshot->tensor_count + 1, sizeof *copies);
+    if (!copies)
+        return fail_memory(error);
+    size_t count = 0;
+    for (int local = REPLICATED; local <= LOCAL; local++)
+        for (size_t i = 0; i < state->tracked[local].count; i++) {
+            const struct named_tensor *entry = &state->tracked[local].tensors[i];
+            const convoy_tensor *from = tensors_find(snapshot->tensors, snapshot->tensor_count, entry->name);
+            copies[count++] = (struct copy){entry->tensor.data, from->data, tensor_bytes(from)};
+        }
+    copy_all(copies, count, SNAPSHOT_CHUNK_BYTES, NULL, NULL);
+    free(copies);
+    for (size_t i = 0; i < state->provider_count; i++)
+        if (load_provider(&state->providers[i], snapshot, error))
+            return error->status;
+    return CONVOY_OK;
+}
