@@ -30,3 +30,8 @@ include(cmake/Dependencies.cmake)
 foreach(layer base transport collectives checkpoint lighthouse manager)
   add_subdirectory(${layer})
 endforeach()
+
+if(CONVOY_DEVELOPER)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -92,7 +92,7 @@ static struct job *find_or_add_job(struct quorum_core *core, const Wire__Hello *
         if (!strcmp(job->name, hello->job))
             *(job->finished ? &finished : &active) = job;
     uint64_t run = tag_from_wire(hello->report->tag).run;
-    if (finished && (run ? run == finished->newest.run : !active && is_straggler(finished, hello)))
+    if (finished && ((run && run == finished->newest.run) || (!active && is_straggler(finished, hello))))
         return finished;
     if (active || count == JOB_LIMIT)
         return active;

@@ -33,11 +33,13 @@ static void watch_for_silence(struct replica *replica) {
 /* A rank cannot go on without the others, so they are told to exit and their launcher restarts them all. */
 static void watch_family(struct replica *replica) {
     const struct job *job = replica->job;
-    bool formed = replica->id;
+    bool formed = false; /* If not, the ranks that have not been seen may be slow to start. */
     FOR_EACH_RANK(replica, process)
         formed |= process->stream && process->report->family;
-    for (uint32_t rank = 0; formed && rank < replica->rank_count; rank++) {
+    for (uint32_t rank = 0; rank < replica->rank_count; rank++) {
         const struct process *process = &replica->ranks[rank];
+        if (!process->hello && !formed)
+            continue;
         uint64_t quiet_ms = job_now(job) - (process->hello ? process->heard_ms : replica->seen_ms);
         uint64_t limit = !process->hello   ? ABSENT_RANK_TIMEOUTS * (uint64_t)job->settings->heartbeat_timeout_ms
                          : process->stream ? job->settings->stall_timeout_ms

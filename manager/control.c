@@ -68,15 +68,8 @@ static struct packet pack_hello(struct control *control) {
 }
 
 static struct packet pack_heartbeat(struct control *control) {
-    const convoy_manager *manager = control->manager;
-    const struct step_core *core = &manager->core;
-    Wire__Tag tag = tag_to_wire(core->tag);
-    Wire__Heartbeat heartbeat = WIRE__HEARTBEAT__INIT;
-    heartbeat.tag = &tag;
-    heartbeat.step = core->open ? core->step : core->tag.steps;
-    heartbeat.issued = step_is_undecided(core) || core->closing == CLOSING_VOTED ? manager->across.count : 0;
-    /* Until one step has been timed, a spare cannot tell a stuck replica from a long step. */
-    heartbeat.waiting = manager->waiting && (core->tag.steps || core->batch_count);
+    convoy_manager *manager = control->manager;
+    Wire__Heartbeat heartbeat = step_heartbeat(&manager->core, manager->across.count, manager->waiting);
     heartbeat.healed_bytes = manager->healed_bytes;
     heartbeat.step_ms = manager->step_ms;
     heartbeat.hold_ms = (uint32_t)clock_ms_until(control->told_held_until_ms);

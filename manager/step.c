@@ -41,6 +41,17 @@ Wire__Report step_report(struct step_core *core) {
     return report;
 }
 
+Wire__Heartbeat step_heartbeat(struct step_core *core, uint64_t issued, bool waiting) {
+    Wire__Heartbeat heartbeat = WIRE__HEARTBEAT__INIT;
+    core->wire_tag = tag_to_wire(core->tag);
+    heartbeat.tag = &core->wire_tag;
+    heartbeat.step = core->open ? core->step : core->tag.steps;
+    heartbeat.issued = step_is_undecided(core) || core->closing == CLOSING_VOTED ? issued : 0;
+    /* Until one step has been timed, a spare cannot tell a stuck replica from a long step. */
+    heartbeat.waiting = waiting && (core->tag.steps || core->batch_count);
+    return heartbeat;
+}
+
 static void set_phase(struct step_core *core, Wire__Phase phase) {
     core->phase = phase;
     core->actions.report = true;

@@ -68,8 +68,10 @@ struct step_core {
 convoy_status step_init(struct step_core *core, const Wire__Settings *settings, struct error *error);
 void step_free(struct step_core *core);
 
-/* Points into the core. */
+/* Both point into the core. */
 Wire__Report step_report(struct step_core *core);
+/* The part that gives its position. `issued` counts the collectives in the engine's log. */
+Wire__Heartbeat step_heartbeat(struct step_core *core, uint64_t issued, bool waiting);
 
 static inline bool step_is_undecided(const struct step_core *core) {
     return core->outcome == CONVOY_PENDING;

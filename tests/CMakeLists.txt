@@ -1,0 +1,15 @@
+add_library(simulator OBJECT sim/engine.c sim/main.c sim/network.c sim/process.c sim/promises.c)
+target_link_libraries(simulator PUBLIC convoy_manager)
+add_executable(simulate)
+target_link_libraries(simulate simulator convoy_lighthouse)
+add_test(NAME simulate COMMAND simulate 1 1000)
+
+get_target_property(rules convoy_lighthouse SOURCES)
+list(TRANSFORM rules PREPEND ${PROJECT_SOURCE_DIR}/lighthouse/)
+add_executable(simulate-mutant ${rules})
+target_compile_options(simulate-mutant PRIVATE -include ${CMAKE_CURRENT_SOURCE_DIR}/sim/steps_for_tags.h)
+target_link_libraries(simulate-mutant simulator)
+set_target_properties(simulate-mutant PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+add_test(NAME simulator_catches_step_numbers_for_tags COMMAND simulate-mutant 1 5000)
+set_tests_properties(simulator_catches_step_numbers_for_tags PROPERTIES
+                     PASS_REGULAR_EXPRESSION "violation: (one state|each batch once)")
