@@ -27,11 +27,14 @@ endif()
 include(cmake/Dependencies.cmake)
 
 # Each layer depends only on those before it.
-foreach(layer base transport collectives checkpoint lighthouse manager)
+foreach(layer base transport collectives checkpoint lighthouse manager cli)
   add_subdirectory(${layer})
 endforeach()
 
+include(cmake/Install.cmake)
+
 if(CONVOY_DEVELOPER)
   enable_testing()
+  add_subdirectory(examples)
   add_subdirectory(tests)
 endif()

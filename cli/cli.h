@@ -1,0 +1,48 @@
+/* What the commands of the `convoy` program share. */
+#ifndef CLI_CLI_H
+#define CLI_CLI_H
+
+#include "base/alloc.h"
+#include "base/log.h"
+#include <jansson.h>
+
+#define DEFAULT_LIGHTHOUSE "127.0.0.1:29510"
+
+enum { EXIT_USAGE = 2 };
+
+struct command {
+    const char *name, *summary, *help;
+    int (*run)(int count, char **arguments);
+};
+
+extern const struct command lighthouse_command, run_command, status_command, drain_command;
+
+/* These print to standard error, and return the exit status. */
+int usage_error(const char *format, ...) PRINTF_LIKE(1);
+int report_error(const struct error *error);
+
+struct option;
+/* getopt_long, with --help and errors taken care of: it exits for those. It stops at the first argument that
+ * is no option, if `in_order`. */
+int next_option(int count, char **arguments, const struct option *options, bool in_order);
+
+/* The variable's value, or `otherwise` if it is unset or empty. */
+const char *environment_or(const char *variable, const char *otherwise);
+
+/* ask.c. Sends a command to a lighthouse and gives its status. `job` and `drain` may be empty. */
+convoy_status ask_lighthouse(const char *lighthouse, const char *job, const char *drain, json_t **status,
+                             struct error *error);
+
+/* Whether a status shows a replica of this name in this state. */
+bool status_has(const json_t *status, const char *replica, const char *state);
+
+static inline const char *text_at(const json_t *object, const char *key) {
+    const char *text = json_string_value(json_object_get(object, key));
+    return text ? text : "";
+}
+
+static inline long long number_at(const json_t *object, const char *key) {
+    return json_integer_value(json_object_get(object, key));
+}
+
+#endif

@@ -1,0 +1,146 @@
+/* Trains a classifier on Fashion-MNIST. Run it alone, or under `convoy run`. */
+#include "mlp.h"
+
+#include <convoy/convoy.h>
+#include <getopt.h>
+#include <inttypes.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+static const char usage[] = "Usage: train-fashion [OPTIONS]\n\n"
+                            "  --steps N             How many steps to train (1000)\n"
+                            "  --batches-per-step B  A fixed global batch, in batches of 100 (one for each replica)\n"
+                            "  --step-delay-ms MS    Sleep in each step, as a larger model would compute\n"
+                            "  --seed N              For the first weights (1)\n"
+                            "  --data FOLDER         The data set (/usr/share/datasets/fashion-mnist)\n"
+                            "  --save FILE           Write the final weights, as raw floats\n"
+                            "  --json                Print a line of JSON for each committed step\n";
+
+static struct {
+    uint32_t steps, batches_per_step, delay_ms, seed;
+    const char *data, *save;
+    bool json;
+} settings = {.steps = 1000, .seed = 1, .data = "/usr/share/datasets/fashion-mnist"};
+
+static struct parameters weights, momentum, own_gradient, mean_gradient;
+static convoy_manager *manager;
+
+static convoy_tensor view(struct parameters *parameters) {
+    return (convoy_tensor){.data = parameters, .count = PARAMETER_COUNT, .dtype = CONVOY_F32};
+}
+
+static void print_step(uint64_t index, float loss) {
+    if (!settings.json && (index + 1) % 100)
+        return;
+    convoy_progress progress = {.size = sizeof progress};
+    convoy_get_progress(manager, &progress);
+    if (!settings.json) {
+        printf("step %" PRIu64 ": loss %.3f, from %u replicas\n", index + 1, loss, progress.contributors);
+    } else {
+        uint64_t hash = 0;
+        convoy_state_hash(manager, &hash);
+        printf("{\"step\": %" PRIu64 ", \"tag\": \"%s\", \"contributors\": %u, \"batches\": [", index, progress.tag,
+               progress.contributors);
+        for (size_t i = 0; i < progress.batch_count; i++)
+            printf("%s%" PRIu64, i ? ", " : "", progress.batches[i]);
+        printf("], \"state_hash\": \"%016" PRIx64 "\"}\n", hash);
+    }
+    fflush(stdout);
+}
+
+static void train(const struct dataset *data) {
+    convoy_tensor tracked[] = {view(&weights), view(&momentum)};
+    convoy_track(manager, "weights", &tracked[0]);
+    convoy_track(manager, "momentum", &tracked[1]);
+
+    float own_loss = 0, mean_loss = 0;
+    convoy_tensor own[] = {view(&own_gradient), {&own_loss, 1}}, mean[] = {view(&mean_gradient), {&mean_loss, 1}};
+    for (convoy_step step; convoy_next_step(manager, &step) == CONVOY_OK;) {
+        memset(&own_gradient, 0, sizeof own_gradient);
+        own_loss = 0;
+        for (size_t i = 0; i < step.batch_count; i++)
+            own_loss += mlp_add_gradient(&weights, data, step.batches[i], &own_gradient);
+        if (settings.delay_ms && step.batch_count)
+            nanosleep(&(struct timespec){settings.delay_ms / 1000, settings.delay_ms % 1000 * 1000000L}, NULL);
+
+        convoy_allreduce(manager, &own[0], &mean[0], CONVOY_MEAN, NULL);
+        convoy_allreduce(manager, &own[1], &mean[1], CONVOY_MEAN, NULL);
+        if (convoy_commit(manager) == CONVOY_OK) {
+            float rate = 0.05F * (1 - (float)step.index / (float)settings.steps);
+            mlp_update(&weights, &momentum, &mean_gradient, rate);
+            print_step(step.index, mean_loss);
+        }
+    }
+}
+
+static bool save(const char *path) {
+    FILE *file = fopen(path, "wb");
+    bool written = file && fwrite(&weights, sizeof weights, 1, file) == 1;
+    if ((file && fclose(file)) || !written) {
+        perror(path);
+        return false;
+    }
+    return true;
+}
+
+static uint32_t parse_number(const char *name, uint32_t least) {
+    char *end = NULL;
+    long long number = strtoll(optarg, &end, 10);
+    if (end == optarg || *end || number < least || number > UINT32_MAX) {
+        fprintf(stderr, "train-fashion: --%s is \"%s\"; it must be a whole number, at least %u\n", name, optarg, least);
+        exit(2);
+    }
+    return (uint32_t)number;
+}
+
+static void parse_settings(int count, char **arguments) {
+    static const struct option options[] = {{"steps", 1, NULL, 'n'},         {"batches-per-step", 1, NULL, 'b'},
+                                            {"step-delay-ms", 1, NULL, 'd'}, {"seed", 1, NULL, 's'},
+                                            {"data", 1, NULL, 'f'},          {"save", 1, NULL, 'o'},
+                                            {"json", 0, NULL, 'j'},          {"help", 0, NULL, 'h'},
+                                            {0}};
+    for (int option, index = 0; (option = getopt_long(count, arguments, "h", options, &index)) != -1 || optind < count;)
+        if (option == 'n' || option == 'b') {
+            *(option == 'n' ? &settings.steps : &settings.batches_per_step) = parse_number(options[index].name, 1);
+        } else if (option == 'd' || option == 's') {
+            *(option == 'd' ? &settings.delay_ms : &settings.seed) = parse_number(options[index].name, 0);
+        } else if (option == 'f' || option == 'o') {
+            *(option == 'f' ? &settings.data : &settings.save) = optarg;
+        } else if (option == 'j') {
+            settings.json = true;
+        } else {
+            fputs(usage, option == 'h' ? stdout : stderr);
+            exit(option == 'h' ? 0 : 2);
+        }
+}
+
+static void leave(int signal) {
+    (void)signal;
+    convoy_leave(manager); /* NOLINT(bugprone-signal-handler): it is documented as safe here */
+}
+
+int main(int count, char **arguments) {
+    parse_settings(count, arguments);
+    struct dataset training = {0}, test = {0};
+    bool ok = dataset_load(&training, settings.data, "train") && dataset_load(&test, settings.data, "t10k");
+    if (ok) {
+        mlp_initialise(&weights, settings.seed);
+        convoy_options options = {.size = sizeof options, .steps = settings.steps, .batches_per_step = settings.batches_per_step};
+        convoy_open(&options, &manager);
+        signal(SIGTERM, leave); /* When preempted, finish the step and go. */
+        train(&training);
+        signal(SIGTERM, SIG_DFL);
+        bool finished = convoy_outcome(manager) == CONVOY_FINISHED;
+        ok = convoy_close(manager) == CONVOY_OK;
+        if (finished) {
+            printf(settings.json ? "{\"test_accuracy\": %.4f}\n" : "test accuracy %.4f\n", mlp_accuracy(&weights, &test));
+            ok = !settings.save || save(settings.save);
+        }
+    }
+    dataset_free(&training);
+    dataset_free(&test);
+    return !ok;
+}
