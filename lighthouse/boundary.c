@@ -10,7 +10,7 @@ static bool is_ready(const struct replica *replica) {
 static bool holds_joiners(const struct job *job) {
     FOR_EACH_MEMBER(job, replica) {
         FOR_EACH_RANK(replica, process) {
-            if (process->held_until_ms > job_now(job))
+            if (process->held_until_ms > job_now(job) && !replica->leaving)
                 return job_member_count(job) >= job->settings->min_replicas;
         }
     }

@@ -64,6 +64,14 @@ struct replica *job_find_replica(const struct job *job, const char *name) {
     return NULL;
 }
 
+bool job_is_attended(const struct job *job) {
+    FOR_EACH_REPLICA(job, replica) {
+        if (replica_connected(replica))
+            return true;
+    }
+    return false;
+}
+
 uint32_t job_member_count(const struct job *job) {
     uint32_t count = 0;
     FOR_EACH_REPLICA(job, replica)

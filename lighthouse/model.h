@@ -124,6 +124,7 @@ uint64_t replica_heard_ms(const struct replica *replica); /* Of its quietest ran
 const Wire__Hello *replica_hello(const struct replica *replica);
 const Wire__Report *replica_cause(const struct replica *replica, Wire__Cause cause);
 struct replica *job_find_replica(const struct job *job, const char *name);
+bool job_is_attended(const struct job *job); /* By any process. */
 uint32_t job_member_count(const struct job *job);
 uint64_t job_stall_ms(const struct job *job);
 void job_learn_tag(struct job *job, struct tag tag);

@@ -133,14 +133,6 @@ static void decide_job(struct job *job) {
     tend_boundary(job);
 }
 
-static bool is_forgotten(const struct job *job) {
-    FOR_EACH_REPLICA(job, replica) {
-        if (replica_connected(replica))
-            return false;
-    }
-    return job_now(job) - job->active_ms > FORGET_JOB_MS;
-}
-
 void quorum_decide(struct quorum_core *core, uint64_t now_ms) {
     set_clock(core, now_ms);
     bool tick = core->now_ms >= core->ticked_ms + QUORUM_TICK_MS;
@@ -152,7 +144,7 @@ void quorum_decide(struct quorum_core *core, uint64_t now_ms) {
         next = job->next;
         for (job->dirty |= tick; job->dirty;)
             decide_job(job);
-        if (tick && is_forgotten(job))
+        if (tick && core->now_ms - job->active_ms > FORGET_JOB_MS && !job_is_attended(job))
             job_destroy(job);
     }
 }

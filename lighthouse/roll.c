@@ -79,10 +79,14 @@ static bool said_finished(const struct replica *replica) {
     return true;
 }
 
-/* Tells a straggler of a finished run from the start of a new run under the same name. */
-static bool is_straggler(const struct job *finished, const Wire__Hello *hello) {
+/* Tells a straggler of a finished run from a part of a new run under the same name. */
+static bool is_straggler(const struct job *finished, const struct job *active, const Wire__Hello *hello) {
+    uint64_t run = tag_from_wire(hello->report->tag).run;
+    if (run && (run == finished->newest.run || (active && run == active->newest.run)))
+        return run == finished->newest.run;
     const struct replica *known = job_find_replica(finished, hello->replica);
-    return (known && !said_finished(known)) || birth_ms(finished->core, hello) < (int64_t)finished->finished_ms;
+    return birth_ms(finished->core, hello) < (int64_t)finished->finished_ms ||
+           (known && !said_finished(known) && !(active && job_is_attended(active)));
 }
 
 static struct job *find_or_add_job(struct quorum_core *core, const Wire__Hello *hello) {
@@ -91,8 +95,7 @@ static struct job *find_or_add_job(struct quorum_core *core, const Wire__Hello *
     for (struct job *job = core->jobs; job; job = job->next, count++)
         if (!strcmp(job->name, hello->job))
             *(job->finished ? &finished : &active) = job;
-    uint64_t run = tag_from_wire(hello->report->tag).run;
-    if (finished && ((run && run == finished->newest.run) || (!active && is_straggler(finished, hello))))
+    if (finished && is_straggler(finished, active, hello))
         return finished;
     if (active || count == JOB_LIMIT)
         return active;

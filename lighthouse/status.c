@@ -29,11 +29,7 @@ static const char *job_state(const struct job *job) {
         return "finished";
     if (job->quorum)
         return job->broken ? "regrouping" : "training";
-    FOR_EACH_REPLICA(job, replica) {
-        if (replica_connected(replica))
-            return "waiting";
-    }
-    return "empty";
+    return job_is_attended(job) ? "waiting" : "empty";
 }
 
 static json_t *describe_job(const struct job *job) {

@@ -115,11 +115,12 @@ static void connect_stream(struct control *control) {
 static void send_what_is_due(struct control *control) {
     convoy_manager *manager = control->manager;
     manager_lock(manager);
-    bool report_due = manager->report_due;
+    bool report_due = manager->report_due, heartbeat_due = manager->heartbeat_due;
+    manager->heartbeat_due = false;
     manager_unlock(manager);
     uint64_t now = clock_ms(), held_until_ms = atomic_load(&manager->held_until_ms);
     bool leaving = atomic_load(&manager->leaving), timely = now >= control->heartbeat_ms;
-    bool has_news = leaving != control->told_leaving || held_until_ms != control->told_held_until_ms ||
+    bool has_news = heartbeat_due || leaving != control->told_leaving || held_until_ms != control->told_held_until_ms ||
                     !control->heartbeat_ms;
     control->told_leaving = leaving;
     control->told_held_until_ms = held_until_ms;

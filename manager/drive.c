@@ -110,6 +110,11 @@ static void across_drained(convoy_manager *manager) {
     if (!manager->voting)
         return;
     manager->voting = false;
+    /* The lighthouse hears at once that a new quorum works, and so that its joiners have healed. */
+    if (manager->control && manager->core.tag.quorum != manager->core.quorum->id) {
+        manager->heartbeat_due = true;
+        control_wake(manager->control);
+    }
     step_voted(&manager->core, manager->votes[manager->across.plan->channels]);
     manager_act(manager);
 }

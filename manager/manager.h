@@ -37,7 +37,7 @@ struct convoy_manager {
 
     struct step_core core;
     struct lane across, inside;
-    bool report_due;
+    bool report_due, heartbeat_due;
     bool told_end; /* The training loop has been given core.end. */
     uint64_t progress_ms; /* When a heal that the loop may be waiting for last moved. */
     uint64_t started_us;  /* When the last Start came. */

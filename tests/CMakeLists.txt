@@ -13,3 +13,8 @@ set_target_properties(simulate-mutant PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 add_test(NAME simulator_catches_step_numbers_for_tags COMMAND simulate-mutant 1 5000)
 set_tests_properties(simulator_catches_step_numbers_for_tags PROPERTIES
                      PASS_REGULAR_EXPRESSION "violation: (one state|each batch once)")
+
+add_executable(worker support/faults.c support/worker.c)
+target_link_libraries(worker convoy_manager)
+target_link_options(worker PRIVATE LINKER:--wrap=backend_find,--wrap=http_server_start,--wrap=snapshot_fetch
+                                   LINKER:--wrap=snapshot_server_publish)

@@ -98,9 +98,16 @@ static convoy_status socket_advance(struct group *group, uint64_t deadline_ms, s
     return group->connected ? mesh_transfer(mesh, deadline_ms, error) : mesh_connect(mesh, deadline_ms, error);
 }
 
-/* Buffers are touched only inside `advance`, so there is nothing to stop. */
+/* Buffers are touched only inside `advance`, so there is nothing to stop. But one broken link does not show
+ * which of its ends is at fault, and the state of the other links does. */
 static void socket_abort(struct group *group) {
-    (void)group;
+    struct mesh *mesh = (struct mesh *)group;
+    uint32_t size = group->membership.size;
+    for (uint32_t i = 0; i < size; i++)
+        mesh->polls[i] = (struct pollfd){mesh->links[i].up ? mesh->links[i].socket : -1, .events = POLLRDHUP};
+    if (!mesh->mismatched && poll(mesh->polls, size, 0) > 0)
+        for (uint32_t i = 0; i < size; i++)
+            group->suspects[i] |= mesh->polls[i].revents != 0;
 }
 
 const struct backend socket_backend = {

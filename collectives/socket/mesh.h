@@ -81,6 +81,7 @@ struct mesh {
     struct pollfd *polls;
     const void **sources;
     uint64_t opened_ms, checked_ms;
+    bool mismatched; /* The suspects are then exactly those who issued something else. */
     struct collective *collective;
     struct schedule schedule;
 };

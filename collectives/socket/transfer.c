@@ -105,7 +105,9 @@ static convoy_status flow_move(struct mesh *mesh, uint32_t peer, struct flow *fl
 static convoy_status mismatch(struct mesh *mesh, uint32_t peer, struct error *error) {
     const struct flow *flow = &mesh->links[peer].in;
     char ours[SIGNATURE_TEXT_SIZE], theirs[SIGNATURE_TEXT_SIZE];
-    mesh->base.suspects[peer] = true;
+    if (!mesh->mismatched)
+        memset(mesh->base.suspects, 0, sizeof mesh->base.suspects);
+    mesh->mismatched = mesh->base.suspects[peer] = true;
     return fail(error, CONVOY_MISMATCH, "%s issued %s, but %s %s %s", mesh_name(mesh, peer),
                 signature_describe(&flow->header.signature, theirs), mesh_name(mesh, mesh->base.membership.self),
                 collective_is_pairwise(flow->operation) ? "expected" : "issued",

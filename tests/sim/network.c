@@ -99,7 +99,7 @@ static void deliver(struct world *world, struct stream *stream) {
         stream->at_lighthouse = packet.data != NULL;
         if (!packet.data)
             quorum_closed(world->lighthouse, world->lighthouse_clock, stream);
-        else if (!stream->refused)
+        else if (!stream->refused && (world->known[stream->replica] || !world->anyone_finished))
             quorum_receive(world->lighthouse, world->lighthouse_clock, stream, packet.data, packet.size);
         free(packet.data);
         take_actions(world);
