@@ -1,0 +1,50 @@
+"""A healthy job: all-reduces, empty steps and heals, each beside bare sockets."""
+
+import json
+from collections.abc import Iterator
+from statistics import median
+from typing import Any
+
+from bench.table import Row
+from tests.support.cluster import BIN, Cluster
+
+KIB, MIB = 1 << 10, 1 << 20
+
+
+def size_name(size: int) -> str:
+    return f"{size / MIB:g} MiB" if size >= MIB else f"{size / KIB:g} KiB" if size >= KIB else f"{size} B"
+
+
+def measure(cluster: Cluster, *arguments: object) -> Any:
+    job = f"job-{len(cluster.processes)}"
+    process = cluster.spawn("measure", [BIN / "measure", *arguments], lighthouse=cluster.address, job=job)
+    assert process.popen.wait() == 0, process.log
+    return json.loads(process.out_path.read_text())
+
+
+def allreduce(cluster: Cluster) -> Iterator[Row]:
+    for processes in (2, 4):
+        extra_kib = 0
+        for size in (8, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 256 * MIB):
+            result = measure(cluster, "allreduce", processes, size)
+            scale, unit = (1000, "ms") if size >= MIB else (1, "µs")
+            ours = [time / scale for time in result["ours_us"]]
+            yield Row(f"all-reduce mean, {size_name(size)}, {processes} processes", ours, unit, median(result["raw_us"]) / scale)
+            extra_kib = max(extra_kib, result["extra_kib"])
+        yield Row(f"most memory beyond the buffers, {processes} processes", [extra_kib / KIB], "MiB")
+
+
+def step(cluster: Cluster) -> Iterator[Row]:
+    for processes in (2, 4):
+        result = measure(cluster, "step", processes, 0)
+        yield Row(f"empty step, {processes} replicas", result["ours_us"], "µs", median(result["raw_us"]))
+
+
+def heal(cluster: Cluster) -> Iterator[Row]:
+    extra_kib = 0
+    for tensors, size in ((2, MIB), (341, 3 * MIB), (10000, 16 * KIB)):
+        results = [measure(cluster, "heal", tensors, size) for _ in range(5)]
+        name = f"heal, {tensors} tensors of {size_name(size)}"
+        yield Row(name, [result["ours_ms"] for result in results], "ms", median(result["raw_ms"] for result in results))
+        extra_kib = max(extra_kib, *(result["extra_kib"] for result in results))
+    yield Row("most memory beyond the state and one snapshot", [extra_kib / KIB], "MiB")
