@@ -36,7 +36,8 @@ void secret_derive(const char *secret, const void *message, size_t size, char ou
 }
 
 bool secret_matches(const char *expected, const char *offered, size_t offered_size) {
-    return offered_size && offered_size == strlen(expected) && !CRYPTO_memcmp(expected, offered, offered_size);
+    return offered_size && offered_size == strlen(expected) &&
+           !CRYPTO_memcmp(expected, offered, offered_size);
 }
 
 static convoy_status token_path(char path[PATH_MAX], struct error *error) {
@@ -90,7 +91,8 @@ static convoy_status token_read(char *path, char text[TOKEN_LIMIT + 2], struct e
     text[size] = '\0';
     fclose(file);
     if (!private)
-        return fail(error, CONVOY_DENIED, "other users have access to the token file %s; chmod it to 600", path);
+        return fail(error, CONVOY_DENIED, "other users have access to the token file %s; chmod it to 600",
+                    path);
     if (strlen(text) != size)
         return fail(error, CONVOY_INVALID, "the token file %s is not UTF-8 text", path);
     return CONVOY_OK;

@@ -8,8 +8,9 @@ static const struct {
     const char *name;
     size_t size;
 } dtypes[DTYPE_COUNT] = {
-    [CONVOY_F32] = {"f32", 4}, [CONVOY_F64] = {"f64", 8}, [CONVOY_F16] = {"f16", 2}, [CONVOY_BF16] = {"bf16", 2},
-    [CONVOY_I32] = {"i32", 4}, [CONVOY_I64] = {"i64", 8}, [CONVOY_U8] = {"u8", 1},
+    [CONVOY_F32] = {"f32", 4},   [CONVOY_F64] = {"f64", 8}, [CONVOY_F16] = {"f16", 2},
+    [CONVOY_BF16] = {"bf16", 2}, [CONVOY_I32] = {"i32", 4}, [CONVOY_I64] = {"i64", 8},
+    [CONVOY_U8] = {"u8", 1},
 };
 
 size_t dtype_size(convoy_dtype dtype) {

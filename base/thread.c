@@ -1,7 +1,7 @@
 #include "base/thread.h"
 
-#include "base/clock.h"
 #include "base/alloc.h"
+#include "base/clock.h"
 #include <sched.h>
 #include <string.h>
 

@@ -10,13 +10,22 @@ from tests.support.cluster import Cluster
 
 BENCHMARKS = {
     run.__name__: run
-    for run in (transfers.allreduce, transfers.step, transfers.heal, failures.stall, failures.churn, failures.outage)
+    for run in (
+        transfers.allreduce,
+        transfers.step,
+        transfers.heal,
+        failures.stall,
+        failures.churn,
+        failures.outage,
+    )
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; by default all")
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; by default all"
+    )
     names = parser.parse_args().names or list(BENCHMARKS)
     if unknown := [name for name in names if name not in BENCHMARKS]:
         parser.error(f"there is no benchmark {unknown[0]}; there are {', '.join(BENCHMARKS)}")

@@ -46,7 +46,9 @@ def stalls_ms(cluster: Cluster, delay_ms: int, number: signal.Signals, count: in
         workers[place].signal(number)
         time.sleep(0.3)  # So that watching does not take a core from them.
         workers[0].await_commit(contributors=3)
-        first = next(event for event in workers[0].commits if event["time"] > since and event["contributors"] == 3)
+        first = next(
+            event for event in workers[0].commits if event["time"] > since and event["contributors"] == 3
+        )
         stalls.append(max(gaps_ms(workers[0], since, first["time"])) - usual)
         workers[place].kill()
         workers[place] = cluster.worker(NAMES[place])
@@ -56,8 +58,14 @@ def stalls_ms(cluster: Cluster, delay_ms: int, number: signal.Signals, count: in
 
 def stall(cluster: Cluster) -> Iterator[Row]:
     for delay_ms in (0, 100):
-        yield Row(f"stall after kill -9, {delay_ms} ms of compute", stalls_ms(cluster, delay_ms, signal.SIGKILL, 21), "ms")
-    yield Row("stall after a freeze (heartbeat timeout 2,000 ms)", stalls_ms(cluster, 0, signal.SIGSTOP, 9), "ms")
+        yield Row(
+            f"stall after kill -9, {delay_ms} ms of compute",
+            stalls_ms(cluster, delay_ms, signal.SIGKILL, 21),
+            "ms",
+        )
+    yield Row(
+        "stall after a freeze (heartbeat timeout 2,000 ms)", stalls_ms(cluster, 0, signal.SIGSTOP, 9), "ms"
+    )
 
 
 def churn(cluster: Cluster) -> Iterator[Row]:
@@ -74,7 +82,9 @@ def churn(cluster: Cluster) -> Iterator[Row]:
     cluster.finish(*workers)
     committed, discarded = after["step"] - before["step"], after["discarded"] - before["discarded"]
     yield Row("a kill every 2 s: attempts that commit", [100 * committed / (committed + discarded)], "%")
-    yield Row("a kill every 2 s: step rate kept", [100 * len(rough) / sum(rough) * sum(calm) / len(calm)], "%")
+    yield Row(
+        "a kill every 2 s: step rate kept", [100 * len(rough) / sum(rough) * sum(calm) / len(calm)], "%"
+    )
 
 
 def outage(cluster: Cluster) -> Iterator[Row]:
@@ -88,7 +98,13 @@ def outage(cluster: Cluster) -> Iterator[Row]:
     rough = gaps_ms(workers[0], since, time.monotonic())
     last = workers[0].last
     cluster.finish(*workers)
-    yield Row("lighthouse down for 10 s: steps discarded or replayed", [last["discarded"] + last["replays"]], "")
-    yield Row("lighthouse down for 10 s: step rate kept", [100 * len(rough) / sum(rough) * sum(calm) / len(calm)], "%")
+    yield Row(
+        "lighthouse down for 10 s: steps discarded or replayed", [last["discarded"] + last["replays"]], ""
+    )
+    yield Row(
+        "lighthouse down for 10 s: step rate kept",
+        [100 * len(rough) / sum(rough) * sum(calm) / len(calm)],
+        "%",
+    )
     yield Row("step time before the outage", calm, "ms")
     yield Row("step time in the outage and the restart", rough, "ms")

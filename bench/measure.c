@@ -46,7 +46,9 @@ static void open_manager(void) {
     char name[16];
     text_format(name, sizeof name, "replica-%d", raw.self);
     kib_before_open = peak_kib();
-    require(convoy_open(&(convoy_options){sizeof(convoy_options), .replica = name, .start_replicas = (uint32_t)raw.size}, &manager));
+    require(convoy_open(
+        &(convoy_options){sizeof(convoy_options), .replica = name, .start_replicas = (uint32_t)raw.size},
+        &manager));
 }
 
 static void run_step(size_t allreduces) {
@@ -145,8 +147,8 @@ static void measure_heal(size_t tensors) {
 int main(int count, char **arguments) {
     uint64_t number = 0, size = 0;
     bool heals = count == 4 && !strcmp(arguments[1], "heal");
-    if (count != 4 || !text_to_number(arguments[2], &number) || !text_to_number(arguments[3], &size) || !number ||
-        (heals ? !size : number > RAW_LIMIT))
+    if (count != 4 || !text_to_number(arguments[2], &number) || !text_to_number(arguments[3], &size) ||
+        !number || (heals ? !size : number > RAW_LIMIT))
         errx(2, "see the top of bench/measure.c for the arguments");
     bytes = size;
     raw = raw_fork(heals ? 2 : (int)number);

@@ -46,10 +46,13 @@ void raw_exchange(const struct raw *raw, const char *from, size_t out, char *to,
         bool moved = busy = false;
         for (int i = 0; i < raw->size; i++)
             if (i != raw->self && sent[i] < out)
-                moved |= count_moved(send(raw->sockets[i], from + i * stride + sent[i], MIN(out - sent[i], 256 * KIB), MSG_NOSIGNAL), &sent[i]);
+                moved |= count_moved(send(raw->sockets[i], from + i * stride + sent[i],
+                                          MIN(out - sent[i], 256 * KIB), MSG_NOSIGNAL),
+                                     &sent[i]);
         for (int i = 0; i < raw->size; i++) {
             if (i != raw->self && received[i] < in)
-                moved |= count_moved(recv(raw->sockets[i], to + i * stride + received[i], in - received[i], 0), &received[i]);
+                moved |= count_moved(
+                    recv(raw->sockets[i], to + i * stride + received[i], in - received[i], 0), &received[i]);
             busy |= i != raw->self && (sent[i] < out || received[i] < in);
         }
         if (!moved)

@@ -14,7 +14,8 @@ struct raw {
 /* Forks into `size` connected processes, and returns in each. The first is the parent. */
 struct raw raw_fork(int size);
 
-/* Sends `out` bytes to each peer and receives `in` from each, peer after peer `stride` apart in the buffers. */
+/* Sends `out` bytes to each peer and receives `in` from each, peer after peer `stride` apart in the buffers.
+ */
 void raw_exchange(const struct raw *raw, const char *from, size_t out, char *to, size_t in, size_t stride);
 
 void raw_barrier(const struct raw *raw);

@@ -29,7 +29,12 @@ def allreduce(cluster: Cluster) -> Iterator[Row]:
             result = measure(cluster, "allreduce", processes, size)
             scale, unit = (1000, "ms") if size >= MIB else (1, "µs")
             ours = [time / scale for time in result["ours_us"]]
-            yield Row(f"all-reduce mean, {size_name(size)}, {processes} processes", ours, unit, median(result["raw_us"]) / scale)
+            yield Row(
+                f"all-reduce mean, {size_name(size)}, {processes} processes",
+                ours,
+                unit,
+                median(result["raw_us"]) / scale,
+            )
             extra_kib = max(extra_kib, result["extra_kib"])
         yield Row(f"most memory beyond the buffers, {processes} processes", [extra_kib / KIB], "MiB")
 
@@ -45,6 +50,11 @@ def heal(cluster: Cluster) -> Iterator[Row]:
     for tensors, size in ((2, MIB), (341, 3 * MIB), (10000, 16 * KIB)):
         results = [measure(cluster, "heal", tensors, size) for _ in range(5)]
         name = f"heal, {tensors} tensors of {size_name(size)}"
-        yield Row(name, [result["ours_ms"] for result in results], "ms", median(result["raw_ms"] for result in results))
+        yield Row(
+            name,
+            [result["ours_ms"] for result in results],
+            "ms",
+            median(result["raw_ms"] for result in results),
+        )
         extra_kib = max(extra_kib, *(result["extra_kib"] for result in results))
     yield Row("most memory beyond the state and one snapshot", [extra_kib / KIB], "MiB")

@@ -36,8 +36,8 @@ static void *copy_chunks(void *argument) {
     return NULL;
 }
 
-void copy_all(const struct copy *copies, size_t count, size_t chunk_bytes, void (*copied)(void *context, size_t chunk),
-              void *context) {
+void copy_all(const struct copy *copies, size_t count, size_t chunk_bytes,
+              void (*copied)(void *context, size_t chunk), void *context) {
     struct work work = {.copies = copies, .chunk_bytes = chunk_bytes, .copied = copied, .context = context};
     for (size_t i = 0; i < count; i++)
         work.total += copies[i].size;

@@ -12,7 +12,7 @@ struct copy {
 
 /* Works through the buffers, taken end to end, in chunks. `copied` may be NULL; otherwise it is called for
  * each chunk, on any of the threads, while the chunk is still in the cache. */
-void copy_all(const struct copy *copies, size_t count, size_t chunk_bytes, void (*copied)(void *context, size_t chunk),
-              void *context);
+void copy_all(const struct copy *copies, size_t count, size_t chunk_bytes,
+              void (*copied)(void *context, size_t chunk), void *context);
 
 #endif

@@ -111,7 +111,8 @@ convoy_status snapshot_fetch(const struct fetch *fetch, struct snapshot **fetche
                                            .context = fetch->context}};
     struct http_client *client = NULL;
     bool failed = address_parse(fetch->address, &transfer.source.address, error) ||
-                  http_client_create(&transfer.source, &client, error) || fetch_head(&transfer, client, error) ||
+                  http_client_create(&transfer.source, &client, error) ||
+                  fetch_head(&transfer, client, error) ||
                   fetch->inspect(fetch->context, transfer.snapshot, error);
     http_client_destroy(client);
     if (!failed) {

@@ -22,7 +22,7 @@ static inline uint64_t format_header_checksum(const uint8_t *head, size_t size) 
 }
 
 /* Indexed by convoy_dtype. */
-#define FORMAT_DTYPES \
+#define FORMAT_DTYPES                                                                                        \
     { "F32", "F64", "F16", "BF16", "I32", "I64", "U8" }
 
 #endif

@@ -29,7 +29,8 @@ static convoy_status read_returned(const char *text, struct position *position, 
     for (size_t count = 0; *text; position->returned_count = ++count) {
         char *end = NULL;
         uint64_t batch = strtoull(text, &end, 10);
-        if (end == text || count == limit || batch >= position->cursor || (count && batch <= position->returned[count - 1]))
+        if (end == text || count == limit || batch >= position->cursor ||
+            (count && batch <= position->returned[count - 1]))
             return malformed(error, "its returned batches do not rise toward the cursor");
         position->returned[count] = batch;
         text = end + (*end == ',');
@@ -40,15 +41,17 @@ static convoy_status read_returned(const char *text, struct position *position, 
 static convoy_status read_position(json_t *metadata, struct position *position, struct error *error) {
     const char *version = json_string_value(json_object_get(metadata, "convoy.version"));
     if (version && strcmp(version, FORMAT_VERSION) != 0)
-        return fail(error, CONVOY_MISMATCH, "the snapshot has format version %s, and this Convoy reads only %s",
-                    version, FORMAT_VERSION);
+        return fail(error, CONVOY_MISMATCH,
+                    "the snapshot has format version %s, and this Convoy reads only %s", version,
+                    FORMAT_VERSION);
     const char *tag = NULL, *rank_text = NULL, *ranks_text = NULL, *cursor = NULL, *returned = NULL;
     uint64_t rank = 0, ranks = 0;
     if (!version ||
         json_unpack(metadata, "{s:s, s:s, s:s, s:s, s:s}", "convoy.tag", &tag, "convoy.rank", &rank_text,
                     "convoy.ranks", &ranks_text, "convoy.cursor", &cursor, "convoy.returned", &returned) ||
-        !read_tag(tag, &position->tag) || !text_to_number(rank_text, &rank) || !text_to_number(ranks_text, &ranks) ||
-        !text_to_number(cursor, &position->cursor) || rank >= ranks || ranks > MAX_RANKS)
+        !read_tag(tag, &position->tag) || !text_to_number(rank_text, &rank) ||
+        !text_to_number(ranks_text, &ranks) || !text_to_number(cursor, &position->cursor) || rank >= ranks ||
+        ranks > MAX_RANKS)
         return malformed(error, "its version, tag, rank or cursor is missing or unreadable");
     position->rank = (uint32_t)rank;
     position->ranks = (uint32_t)ranks;
@@ -79,7 +82,8 @@ static convoy_status read_tensor(const char *name, json_t *entry, size_t *offset
     const char *dtype = NULL;
     json_t *shape = NULL;
     json_int_t start = 0, end = 0;
-    if (json_unpack(entry, "{s:s, s:o, s:[I, I!]}", "dtype", &dtype, "shape", &shape, "data_offsets", &start, &end) ||
+    if (json_unpack(entry, "{s:s, s:o, s:[I, I!]}", "dtype", &dtype, "shape", &shape, "data_offsets", &start,
+                    &end) ||
         !read_shape(shape, tensor))
         return malformed(error, "\"%s\" has no readable type, shape and offsets", name);
     for (tensor->dtype = 0; strcmp(dtype, dtypes[tensor->dtype]) != 0;)
@@ -92,7 +96,8 @@ static convoy_status read_tensor(const char *name, json_t *entry, size_t *offset
     return CONVOY_OK;
 }
 
-static convoy_status read_tensors(json_t *header, struct snapshot *snapshot, size_t *data_size, struct error *error) {
+static convoy_status read_tensors(json_t *header, struct snapshot *snapshot, size_t *data_size,
+                                  struct error *error) {
     snapshot->tensors = calloc(json_object_size(header), sizeof *snapshot->tensors);
     char *names = snapshot->names = malloc(snapshot->data_offset);
     if (!snapshot->tensors || !names)
@@ -123,10 +128,12 @@ static convoy_status read_checksums(const json_t *text, struct snapshot *snapsho
     return CONVOY_OK;
 }
 
-static convoy_status read_header(json_t *header, const uint8_t *head, struct snapshot *snapshot, struct error *error) {
+static convoy_status read_header(json_t *header, const uint8_t *head, struct snapshot *snapshot,
+                                 struct error *error) {
     json_t *metadata = json_object_get(header, "__metadata__");
     size_t data_size = 0;
-    if (read_position(metadata, &snapshot->position, error) || read_tensors(header, snapshot, &data_size, error))
+    if (read_position(metadata, &snapshot->position, error) ||
+        read_tensors(header, snapshot, &data_size, error))
         return error->status;
     snapshot->size = snapshot->data_offset + data_size;
     if (read_checksums(json_object_get(metadata, "convoy.checksums"), snapshot, error))
@@ -143,21 +150,24 @@ static convoy_status read_header(json_t *header, const uint8_t *head, struct sna
     return CONVOY_OK;
 }
 
-convoy_status snapshot_head_size(const uint8_t prefix[SNAPSHOT_PREFIX_BYTES], size_t *size, struct error *error) {
+convoy_status snapshot_head_size(const uint8_t prefix[SNAPSHOT_PREFIX_BYTES], size_t *size,
+                                 struct error *error) {
     uint64_t length = 0;
     memcpy(&length, prefix, sizeof length);
     if (length < HEADER_CHECKED_FROM || length > SNAPSHOT_HEADER_LIMIT || length % 8)
-        return malformed(error, "its header claims %" PRIu64 " bytes; it must be a multiple of 8 up to %d", length,
-                         SNAPSHOT_HEADER_LIMIT);
+        return malformed(error, "its header claims %" PRIu64 " bytes; it must be a multiple of 8 up to %d",
+                         length, SNAPSHOT_HEADER_LIMIT);
     *size = SNAPSHOT_PREFIX_BYTES + length;
     return CONVOY_OK;
 }
 
-convoy_status snapshot_from_head(const uint8_t *head, size_t size, struct snapshot **read, struct error *error) {
+convoy_status snapshot_from_head(const uint8_t *head, size_t size, struct snapshot **read,
+                                 struct error *error) {
     const char *text = (const char *)head + SNAPSHOT_PREFIX_BYTES;
     uint64_t checksum = 0;
     if (memcmp(text, FORMAT_OPENING, strlen(FORMAT_OPENING)) != 0 ||
-        !read_hex((const char *)head + HEADER_CHECKSUM_AT, &checksum) || checksum != format_header_checksum(head, size))
+        !read_hex((const char *)head + HEADER_CHECKSUM_AT, &checksum) ||
+        checksum != format_header_checksum(head, size))
         return fail(error, CONVOY_CORRUPT, "the snapshot's header fails its checksum");
     json_error_t problem;
     json_t *header = json_loadb(text, size - SNAPSHOT_PREFIX_BYTES, JSON_REJECT_DUPLICATES, &problem);

@@ -24,16 +24,18 @@ static struct http_reply answer(void *context, const struct http_request *reques
     struct http_reply reply = http_text(HTTP_UNAVAILABLE, "there is no snapshot now\n");
     pthread_mutex_lock(&server->lock);
     struct snapshot *snapshot = server->snapshot;
-    if (!*request->bearer || (snapshot && !secret_matches(server->secret, request->bearer, strlen(request->bearer))))
+    if (!*request->bearer ||
+        (snapshot && !secret_matches(server->secret, request->bearer, strlen(request->bearer))))
         reply = http_text(HTTP_UNAUTHORIZED, "this needs the quorum's secret\n");
     else if (snapshot)
-        reply = (struct http_reply){HTTP_OK, "application/octet-stream", snapshot->bytes, snapshot->size, release,
-                                    snapshot_retain(snapshot)};
+        reply = (struct http_reply){HTTP_OK, "application/octet-stream", snapshot->bytes, snapshot->size,
+                                    release, snapshot_retain(snapshot)};
     pthread_mutex_unlock(&server->lock);
     return reply;
 }
 
-convoy_status snapshot_server_start(struct address *address, struct snapshot_server **started, struct error *error) {
+convoy_status snapshot_server_start(struct address *address, struct snapshot_server **started,
+                                    struct error *error) {
     struct snapshot_server *server = *started = calloc(1, sizeof *server);
     if (!server)
         return fail_memory(error);

@@ -47,8 +47,10 @@ convoy_status snapshot_take(const struct position *position, const struct named_
 /* Reading goes in steps, so that nothing large is allocated or fetched for a snapshot that is refused:
  * the prefix gives the size of the head (prefix and header); the head gives an empty snapshot; the caller
  * fills its data and verifies each chunk. */
-convoy_status snapshot_head_size(const uint8_t prefix[SNAPSHOT_PREFIX_BYTES], size_t *size, struct error *error);
-convoy_status snapshot_from_head(const uint8_t *head, size_t size, struct snapshot **snapshot, struct error *error);
+convoy_status snapshot_head_size(const uint8_t prefix[SNAPSHOT_PREFIX_BYTES], size_t *size,
+                                 struct error *error);
+convoy_status snapshot_from_head(const uint8_t *head, size_t size, struct snapshot **snapshot,
+                                 struct error *error);
 convoy_status snapshot_verify_chunk(const struct snapshot *snapshot, size_t chunk, struct error *error);
 
 static inline size_t snapshot_chunk_count(const struct snapshot *snapshot) {

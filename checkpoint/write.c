@@ -17,10 +17,10 @@ static json_t *describe_position(const struct position *position, size_t chunks)
     char tag[TAG_TEXT_SIZE];
     tag_format(position->tag, tag);
     json_t *metadata = json_pack(
-        "{s:s, s:s, s:s%, s:s, s:o, s:o, s:o, s:s%}", "convoy.header_checksum", "0000000000000000", "convoy.version",
-        FORMAT_VERSION, "convoy.checksums", text, digits, "convoy.tag", tag, "convoy.rank",
-        json_sprintf("%u", position->rank), "convoy.ranks", json_sprintf("%u", position->ranks), "convoy.cursor",
-        json_sprintf("%" PRIu64, position->cursor), "convoy.returned", text + digits, at);
+        "{s:s, s:s, s:s%, s:s, s:o, s:o, s:o, s:s%}", "convoy.header_checksum", "0000000000000000",
+        "convoy.version", FORMAT_VERSION, "convoy.checksums", text, digits, "convoy.tag", tag, "convoy.rank",
+        json_sprintf("%u", position->rank), "convoy.ranks", json_sprintf("%u", position->ranks),
+        "convoy.cursor", json_sprintf("%" PRIu64, position->cursor), "convoy.returned", text + digits, at);
     free(text);
     return metadata;
 }
@@ -29,7 +29,8 @@ static json_t *describe_tensor(const convoy_tensor *tensor, size_t offset) {
     static const char *const dtypes[] = FORMAT_DTYPES;
     json_t *shape = json_array();
     for (uint32_t i = 0; i < MAX(tensor->dimensions, 1); i++)
-        if (json_array_append_new(shape, json_integer((json_int_t)(tensor->dimensions ? tensor->shape[i] : tensor->count)))) {
+        if (json_array_append_new(
+                shape, json_integer((json_int_t)(tensor->dimensions ? tensor->shape[i] : tensor->count)))) {
             json_decref(shape);
             return NULL;
         }
@@ -44,7 +45,8 @@ static char *lay_out(const struct position *position, const struct named_tensor 
     *data_size = 0;
     for (size_t i = 0; i < count; i++)
         *data_size += tensor_bytes(&tensors[i].tensor);
-    json_t *header = json_pack("{s:o}", "__metadata__", describe_position(position, howmany(*data_size, SNAPSHOT_CHUNK_BYTES)));
+    json_t *header = json_pack("{s:o}", "__metadata__",
+                               describe_position(position, howmany(*data_size, SNAPSHOT_CHUNK_BYTES)));
     bool whole = header != NULL;
     size_t offset = 0;
     for (size_t width = 8; width; width /= 2)
@@ -74,7 +76,8 @@ struct sealing {
 
 static void seal_chunk(void *context, size_t chunk) {
     const struct sealing *sealing = context;
-    write_checksum(sealing->checksums + chunk * CHECKSUM_DIGITS, snapshot_chunk_checksum(sealing->snapshot, chunk));
+    write_checksum(sealing->checksums + chunk * CHECKSUM_DIGITS,
+                   snapshot_chunk_checksum(sealing->snapshot, chunk));
 }
 
 static convoy_status fill(struct snapshot *snapshot, const char *header, struct copy *copies, size_t count,
@@ -83,8 +86,8 @@ static convoy_status fill(struct snapshot *snapshot, const char *header, struct 
     snapshot->data_offset = roundup(SNAPSHOT_PREFIX_BYTES + length, 64);
     uint64_t padded = snapshot->data_offset - SNAPSHOT_PREFIX_BYTES;
     if (padded > SNAPSHOT_HEADER_LIMIT)
-        return fail(error, CONVOY_INVALID, "the names and shapes of %zu tensors pass the limit of %d bytes", count,
-                    SNAPSHOT_HEADER_LIMIT);
+        return fail(error, CONVOY_INVALID, "the names and shapes of %zu tensors pass the limit of %d bytes",
+                    count, SNAPSHOT_HEADER_LIMIT);
     snapshot->size = snapshot->data_offset + data_size;
     uint8_t *bytes = snapshot->bytes = pages_allocate(snapshot->size);
     if (!bytes)
@@ -108,7 +111,8 @@ convoy_status snapshot_take(const struct position *position, const struct named_
     struct copy *copies = calloc(count + 1, sizeof *copies);
     size_t data_size = 0;
     char *header = snapshot && copies ? lay_out(position, tensors, count, copies, &data_size) : NULL;
-    convoy_status status = header ? fill(snapshot, header, copies, count, data_size, error) : fail_memory(error);
+    convoy_status status =
+        header ? fill(snapshot, header, copies, count, data_size, error) : fail_memory(error);
     free(header);
     free(copies);
     if (status) {

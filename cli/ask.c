@@ -17,7 +17,8 @@ static convoy_status read_answer(const struct rpc_event *event, json_t **status,
     if (answer && *answer->error)
         result = fail(error, CONVOY_INVALID, "%s", answer->error);
     else if (!answer || !(*status = json_loads(answer->json, 0, NULL)))
-        result = fail(error, CONVOY_CORRUPT, "cannot use the lighthouse's reply: %s", problem ? problem : "it is no status");
+        result = fail(error, CONVOY_CORRUPT, "cannot use the lighthouse's reply: %s",
+                      problem ? problem : "it is no status");
     wire_free(order);
     return result;
 }
@@ -34,7 +35,8 @@ static convoy_status exchange(struct rpc_loop *loop, const struct address *addre
     if (event.kind == RPC_MESSAGE)
         return read_answer(&event, status, error);
     if (event.denied)
-        return fail(error, CONVOY_DENIED, "the lighthouse at %s refused the token; set CONVOY_TOKEN to the one that it uses", text);
+        return fail(error, CONVOY_DENIED,
+                    "the lighthouse at %s refused the token; set CONVOY_TOKEN to the one that it uses", text);
     return fail(error, CONVOY_UNREACHABLE, "what listens at %s did not answer as a lighthouse", text);
 }
 
@@ -42,7 +44,8 @@ convoy_status ask_lighthouse(const char *lighthouse, const char *job, const char
                              struct error *error) {
     struct address_list choices;
     struct address remote, local;
-    if (address_resolve(lighthouse, &choices, error) || tcp_probe(&choices, PATIENCE_MS, &remote, &local, error))
+    if (address_resolve(lighthouse, &choices, error) ||
+        tcp_probe(&choices, PATIENCE_MS, &remote, &local, error))
         return fail(error, error->status, "cannot reach the lighthouse: %s", error->text);
     Wire__Command command = WIRE__COMMAND__INIT;
     command.job = job;
@@ -59,8 +62,8 @@ convoy_status ask_lighthouse(const char *lighthouse, const char *job, const char
 bool status_has(const json_t *status, const char *name, const char *state) {
     size_t i = 0, j = 0;
     const json_t *job = NULL, *replica = NULL;
-    json_array_foreach(json_object_get(status, "jobs"), i, job) {
-        json_array_foreach(json_object_get(job, "replicas"), j, replica) {
+    json_array_foreach (json_object_get(status, "jobs"), i, job) {
+        json_array_foreach (json_object_get(job, "replicas"), j, replica) {
             if (!strcmp(text_at(replica, "name"), name) && !strcmp(text_at(replica, "state"), state))
                 return true;
         }

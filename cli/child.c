@@ -83,14 +83,16 @@ static int spawn(pid_t *pid, char **command, char **environment, int output, int
     posix_spawnattr_init(&attributes);
     posix_spawnattr_setsigmask(&attributes, &none);
     posix_spawnattr_setsigdefault(&attributes, &all);
-    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
+    posix_spawnattr_setflags(&attributes,
+                             POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
     int code = posix_spawnp(pid, command[0], &actions, &attributes, command, environment);
     posix_spawnattr_destroy(&attributes);
     posix_spawn_file_actions_destroy(&actions);
     return code;
 }
 
-convoy_status child_start(struct child *child, char **command, char **own, char **common, struct error *error) {
+convoy_status child_start(struct child *child, char **command, char **own, char **common,
+                          struct error *error) {
     int pipes[2][2] = {{-1, -1}, {-1, -1}};
     char **environment = merge_environments((char **[]){own, common, environ}, 3);
     int code = !environment || pipe2(pipes[0], O_CLOEXEC) || pipe2(pipes[1], O_CLOEXEC)

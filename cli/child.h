@@ -22,10 +22,12 @@ struct child {
 convoy_status guardian_start(struct error *error);
 
 /* The child's environment is ours, overridden by two lists of NAME=value that end with NULL. */
-convoy_status child_start(struct child *child, char **command, char **own, char **common, struct error *error);
+convoy_status child_start(struct child *child, char **command, char **own, char **common,
+                          struct error *error);
 void child_signal(const struct child *child, int signal);
 
-/* Passes on what the child has written to its standard output (0) or error (1). Returns whether there was any. */
+/* Passes on what the child has written to its standard output (0) or error (1). Returns whether there was
+ * any. */
 bool child_relay(struct child *child, int which);
 
 /* If the child has ended: kills what it left behind, passes on its last output and gives its wait status. */

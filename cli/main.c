@@ -6,7 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const struct command *const commands[] = {&run_command, &lighthouse_command, &status_command, &drain_command};
+static const struct command *const commands[] = {&run_command, &lighthouse_command, &status_command,
+                                                 &drain_command};
 static const struct command *current;
 
 static int hint_at_help(void) {
@@ -44,7 +45,8 @@ const char *environment_or(const char *variable, const char *otherwise) {
 }
 
 static int print_overview(FILE *out) {
-    fputs("Usage: convoy COMMAND [OPTIONS]\n\nKeeps a training job running while its replicas fail.\n\n", out);
+    fputs("Usage: convoy COMMAND [OPTIONS]\n\nKeeps a training job running while its replicas fail.\n\n",
+          out);
     for (size_t i = 0; i < LENGTH(commands); i++)
         fprintf(out, "  %-12s%s\n", commands[i]->name, commands[i]->summary);
     fputs("\n`convoy COMMAND --help` tells more, and `convoy --version` gives the version.\n", out);

@@ -16,7 +16,8 @@ enum { VARIABLE_LIMIT = 8, VARIABLE_SIZE = 400, PREFIX_SIZE = NAME_SIZE - 8 };
 static uint64_t parse_number(const char *option, uint64_t least, uint64_t most) {
     uint64_t number = 0;
     if (!text_to_number(optarg, &number) || number < least || number > most)
-        exit(usage_error("%s is \"%s\"; it must be a whole number from %" PRIu64 " to %" PRIu64, option, optarg, least, most));
+        exit(usage_error("%s is \"%s\"; it must be a whole number from %" PRIu64 " to %" PRIu64, option,
+                         optarg, least, most));
     return number;
 }
 
@@ -29,12 +30,15 @@ static uint64_t parse_seconds(const char *option) {
 }
 
 static void parse_launch(int count, char **arguments, struct launch *launch) {
-    static const struct option options[] = {
-        {"replicas", required_argument, NULL, 'n'},     {"ranks", required_argument, NULL, 'k'},
-        {"lighthouse", required_argument, NULL, 'l'},   {"job", required_argument, NULL, 'j'},
-        {"name", required_argument, NULL, 'p'},         {"max-restarts", required_argument, NULL, 'r'},
-        {"kill-every", required_argument, NULL, 'e'},   {"help", no_argument, NULL, 'h'},
-        {0}};
+    static const struct option options[] = {{"replicas", required_argument, NULL, 'n'},
+                                            {"ranks", required_argument, NULL, 'k'},
+                                            {"lighthouse", required_argument, NULL, 'l'},
+                                            {"job", required_argument, NULL, 'j'},
+                                            {"name", required_argument, NULL, 'p'},
+                                            {"max-restarts", required_argument, NULL, 'r'},
+                                            {"kill-every", required_argument, NULL, 'e'},
+                                            {"help", no_argument, NULL, 'h'},
+                                            {0}};
     for (int option; (option = next_option(count, arguments, options, true)) != -1;)
         if (option == 'n')
             launch->replicas = parse_number("--replicas", 1, MAX_REPLICAS);
@@ -49,8 +53,10 @@ static void parse_launch(int count, char **arguments, struct launch *launch) {
     launch->command = arguments + optind;
     if (!launch->replicas || optind == count)
         exit(usage_error("run needs --replicas and a program, as in: convoy run --replicas 3 -- ./train"));
-    if (!text_is_name(launch->job, NAME_SIZE) || (launch->prefix && !text_is_name(launch->prefix, PREFIX_SIZE)))
-        exit(usage_error("--job and --name must be printable UTF-8 of at most %d and %d bytes", NAME_SIZE - 1, PREFIX_SIZE - 1));
+    if (!text_is_name(launch->job, NAME_SIZE) ||
+        (launch->prefix && !text_is_name(launch->prefix, PREFIX_SIZE)))
+        exit(usage_error("--job and --name must be printable UTF-8 of at most %d and %d bytes", NAME_SIZE - 1,
+                         PREFIX_SIZE - 1));
     if (launch->kill_every_ms && launch->replicas < 2)
         exit(usage_error("--kill-every needs two replicas or more: one must be left to heal from"));
 }
@@ -92,7 +98,8 @@ static void describe_job(const struct launch *launch, struct variables *variable
     text_format(new_variable(variables), VARIABLE_SIZE, "CONVOY_JOB=%s", launch->job);
     text_format(new_variable(variables), VARIABLE_SIZE, "WORLD_SIZE=%" PRIu64, launch->ranks);
     if (!getenv("CONVOY_START_REPLICAS"))
-        text_format(new_variable(variables), VARIABLE_SIZE, "CONVOY_START_REPLICAS=%" PRIu64, launch->replicas);
+        text_format(new_variable(variables), VARIABLE_SIZE, "CONVOY_START_REPLICAS=%" PRIu64,
+                    launch->replicas);
     if (!getenv("PYTHONUNBUFFERED"))
         text_format(new_variable(variables), VARIABLE_SIZE, "PYTHONUNBUFFERED=1");
     /* Or each process would start a thread for every core. */
@@ -130,7 +137,8 @@ static int run(int count, char **arguments) {
     text_process_name(unique); /* Launchers on other hosts may add replicas to the same job. */
     launch.prefix = launch.prefix ? launch.prefix : launch.owns_lighthouse ? "replica" : unique;
     launch.lighthouse = launch.owns_lighthouse ? address : launch.lighthouse;
-    bool failed = launch.owns_lighthouse && start_own_lighthouse(&lighthouse_logger, &lighthouse, address, &error);
+    bool failed =
+        launch.owns_lighthouse && start_own_lighthouse(&lighthouse_logger, &lighthouse, address, &error);
     if (!failed)
         describe_job(&launch, &variables);
     int status = failed ? report_error(&error) : supervise(&launch);

@@ -6,8 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define COMMON_HELP \
-    "  --lighthouse HOST:PORT  The lighthouse (CONVOY_LIGHTHOUSE; " DEFAULT_LIGHTHOUSE ")\n" \
+#define COMMON_HELP                                                                                          \
+    "  --lighthouse HOST:PORT  The lighthouse (CONVOY_LIGHTHOUSE; " DEFAULT_LIGHTHOUSE ")\n"                 \
     "  --job NAME              The job (CONVOY_JOB; all jobs)\n"
 
 enum { DRAIN_POLL_MS = 50 };
@@ -23,7 +23,8 @@ static struct query parse_query(int count, char **arguments, const char *flag) {
                                      {flag, no_argument, NULL, 'f'},
                                      {"help", no_argument, NULL, 'h'},
                                      {0}};
-    struct query query = {environment_or("CONVOY_LIGHTHOUSE", DEFAULT_LIGHTHOUSE), environment_or("CONVOY_JOB", "")};
+    struct query query = {environment_or("CONVOY_LIGHTHOUSE", DEFAULT_LIGHTHOUSE),
+                          environment_or("CONVOY_JOB", "")};
     for (int option; (option = next_option(count, arguments, options, false)) != -1;)
         if (option == 'f')
             query.flag = true;
@@ -38,10 +39,10 @@ static void print_job(const json_t *job) {
            *waiting ? "; waiting for " : "", waiting);
     size_t index = 0, width = strlen("REPLICA");
     const json_t *replica = NULL;
-    json_array_foreach(json_object_get(job, "replicas"), index, replica)
+    json_array_foreach (json_object_get(job, "replicas"), index, replica)
         width = MAX(width, strlen(text_at(replica, "name")));
     printf("  %-*s  %-10s  %10s  %5s  %s\n", (int)width, "REPLICA", "STATE", "STEP", "RANKS", "LAST HEARD");
-    json_array_foreach(json_object_get(job, "replicas"), index, replica)
+    json_array_foreach (json_object_get(job, "replicas"), index, replica)
         printf("  %-*s  %-10s  %10lld  %5lld  %.1f s ago\n", (int)width, text_at(replica, "name"),
                text_at(replica, "state"), number_at(replica, "step"), number_at(replica, "ranks"),
                (double)number_at(replica, "heartbeat_age_ms") / 1000);
@@ -60,7 +61,8 @@ static int show_status(int count, char **arguments) {
         json_dumpf(status, stdout, 0);
         putchar('\n');
     } else if (!json_array_size(jobs)) {
-        printf("The lighthouse at %s knows of no job%s%s.\n", query.lighthouse, *query.job ? " named " : "", query.job);
+        printf("The lighthouse at %s knows of no job%s%s.\n", query.lighthouse, *query.job ? " named " : "",
+               query.job);
     }
     for (size_t i = 0; !query.flag && i < json_array_size(jobs); i++)
         print_job(json_array_get(jobs, i));
@@ -86,10 +88,9 @@ static int drain(int count, char **arguments) {
     return EXIT_SUCCESS;
 }
 
-const struct command status_command = {"status", "Show the jobs of a lighthouse",
-                                       "Usage: convoy status [OPTIONS]\n\n" COMMON_HELP
-                                       "  --json                  Print JSON\n",
-                                       show_status};
+const struct command status_command = {
+    "status", "Show the jobs of a lighthouse",
+    "Usage: convoy status [OPTIONS]\n\n" COMMON_HELP "  --json                  Print JSON\n", show_status};
 
 const struct command drain_command = {"drain", "Have a replica leave without losing a step",
                                       "Usage: convoy drain [OPTIONS] REPLICA\n\n"

@@ -24,7 +24,14 @@ enum {
 struct replica {
     char name[NAME_SIZE];
     struct child *ranks;
-    enum { WAITING, RUNNING, SUCCEEDED, LEFT, LOST, FAILED } state; /* The run can do without one that is lost. */
+    enum {
+        WAITING,
+        RUNNING,
+        SUCCEEDED,
+        LEFT,
+        LOST,
+        FAILED
+    } state; /* The run can do without one that is lost. */
     uint64_t running, restarts, started_ms;
     uint64_t due_ms; /* To start it if it waits, and to kill it if it runs; or 0. */
     bool failed, rehearsed;
@@ -41,8 +48,9 @@ struct supervisor {
     uint64_t rehearsal_ms;
 };
 
-#define FOR_EACH_REPLICA(supervisor, each) \
-    for (struct replica *each = (supervisor)->replicas; each < (supervisor)->replicas + (supervisor)->launch->replicas; each++)
+#define FOR_EACH_REPLICA(supervisor, each)                                                                   \
+    for (struct replica *each = (supervisor)->replicas;                                                      \
+         each < (supervisor)->replicas + (supervisor)->launch->replicas; each++)
 
 sigset_t supervised_signals(void) {
     static const int numbers[] = {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2};
@@ -73,7 +81,7 @@ static const json_t *job_in(const json_t *status) {
 
 /* A record from before this launch does not count. */
 static bool job_has_finished(const struct supervisor *supervisor, const json_t *status) {
-    FOR_EACH_REPLICA(supervisor, replica) {
+    FOR_EACH_REPLICA (supervisor, replica) {
         if (status_has(status, replica->name, "finished") || status_has(status, replica->name, "gone"))
             return !strcmp(text_at(job_in(status), "state"), "finished");
     }
@@ -86,7 +94,7 @@ static void signal_replica(const struct supervisor *supervisor, const struct rep
 }
 
 static void stop_all(struct supervisor *supervisor, int signal) {
-    FOR_EACH_REPLICA(supervisor, replica) {
+    FOR_EACH_REPLICA (supervisor, replica) {
         signal_replica(supervisor, replica, supervisor->stopping ? SIGKILL : signal);
         replica->due_ms = replica->state == RUNNING ? clock_ms() + STOP_GRACE_MS : 0;
         if (replica->state == WAITING)
@@ -97,8 +105,10 @@ static void stop_all(struct supervisor *supervisor, int signal) {
 
 static void start_replica(struct supervisor *supervisor, struct replica *replica) {
     const struct launch *launch = supervisor->launch;
-    *replica = (struct replica){.ranks = replica->ranks, .state = RUNNING, .restarts = replica->restarts, .started_ms = clock_ms()};
-    text_format(replica->name, sizeof replica->name, "%s-%td", launch->prefix, replica - supervisor->replicas);
+    *replica = (struct replica){
+        .ranks = replica->ranks, .state = RUNNING, .restarts = replica->restarts, .started_ms = clock_ms()};
+    text_format(replica->name, sizeof replica->name, "%s-%td", launch->prefix,
+                replica - supervisor->replicas);
     for (uint64_t rank = 0; rank < launch->ranks; rank++) {
         struct child *child = &replica->ranks[rank];
         struct error error;
@@ -109,7 +119,8 @@ static void start_replica(struct supervisor *supervisor, struct replica *replica
         char variables[2][NAME_SIZE + 16];
         text_format(variables[0], sizeof variables[0], "CONVOY_REPLICA=%s", replica->name);
         text_format(variables[1], sizeof variables[1], "RANK=%s", number);
-        if (child_start(child, launch->command, (char *[]){variables[0], variables[1], NULL}, launch->variables, &error)) {
+        if (child_start(child, launch->command, (char *[]){variables[0], variables[1], NULL},
+                        launch->variables, &error)) {
             log_error(launch->logger, "%s", error.text);
             replica->state = replica->running ? RUNNING : FAILED;
             replica->failed = true;
@@ -124,10 +135,12 @@ static void start_replica(struct supervisor *supervisor, struct replica *replica
 /* With a lighthouse of our own, no other replica can come. */
 static void stop_if_too_few(struct supervisor *supervisor, const json_t *status) {
     long long left = 0, needed = number_at(job_in(status), "min_replicas");
-    FOR_EACH_REPLICA(supervisor, replica)
+    FOR_EACH_REPLICA (supervisor, replica)
         left += replica->state == WAITING || replica->state == RUNNING;
-    if (supervisor->launch->owns_lighthouse && left && left < needed && !job_has_finished(supervisor, status)) {
-        log_error(supervisor->launch->logger, "stopping: the job needs %lld replicas and has %lld left", needed, left);
+    if (supervisor->launch->owns_lighthouse && left && left < needed &&
+        !job_has_finished(supervisor, status)) {
+        log_error(supervisor->launch->logger, "stopping: the job needs %lld replicas and has %lld left",
+                  needed, left);
         supervisor->cut_short = true;
         stop_all(supervisor, SIGTERM);
     }
@@ -160,7 +173,8 @@ static void settle_replica(struct supervisor *supervisor, struct replica *replic
     } else if (replica->restarts < launch->max_restarts || replica->rehearsed) {
         plan_restart(launch, replica);
     } else {
-        log_error(launch->logger, "giving up on %s after %" PRIu64 " restarts", replica->name, replica->restarts);
+        log_error(launch->logger, "giving up on %s after %" PRIu64 " restarts", replica->name,
+                  replica->restarts);
         replica->state = LOST;
     }
     stop_if_too_few(supervisor, status);
@@ -176,7 +190,8 @@ static void reap_children(struct supervisor *supervisor) {
         if (!child_reap(child, &status))
             continue;
         if (WIFSIGNALED(status))
-            log_warning(launch->logger, "%s was ended by SIG%s", child->label, sigabbrev_np(WTERMSIG(status)));
+            log_warning(launch->logger, "%s was ended by SIG%s", child->label,
+                        sigabbrev_np(WTERMSIG(status)));
         else if (status)
             log_warning(launch->logger, "%s exited with status %d", child->label, WEXITSTATUS(status));
         if (status && !replica->failed && !supervisor->stopping)
@@ -193,10 +208,12 @@ static void take_signals(struct supervisor *supervisor) {
         if (signal == SIGCHLD) {
             reap_children(supervisor);
         } else if (signal == SIGUSR1 || signal == SIGUSR2) {
-            FOR_EACH_REPLICA(supervisor, replica)
+            FOR_EACH_REPLICA (supervisor, replica)
                 signal_replica(supervisor, replica, signal);
         } else {
-            log_info(supervisor->launch->logger, supervisor->stopping ? "killing the replicas on SIG%s" : "passing on SIG%s", sigabbrev_np(signal));
+            log_info(supervisor->launch->logger,
+                     supervisor->stopping ? "killing the replicas on SIG%s" : "passing on SIG%s",
+                     sigabbrev_np(signal));
             supervisor->stopped_by = signal;
             stop_all(supervisor, signal);
         }
@@ -208,13 +225,15 @@ static void rehearse_failure(struct supervisor *supervisor) {
     json_t *status = ask_about_job(supervisor->launch);
     struct replica *victim = NULL;
     uint64_t holders = 0;
-    FOR_EACH_REPLICA(supervisor, replica) {
-        bool holds = status_has(status, replica->name, "training") || status_has(status, replica->name, "spare");
+    FOR_EACH_REPLICA (supervisor, replica) {
+        bool holds =
+            status_has(status, replica->name, "training") || status_has(status, replica->name, "spare");
         if (replica->state == RUNNING && !replica->failed && holds && (uint64_t)random() % ++holders == 0)
             victim = replica;
     }
     json_decref(status);
-    supervisor->rehearsal_ms = clock_ms() + (holders > 1 ? supervisor->launch->kill_every_ms : REHEARSAL_RETRY_MS);
+    supervisor->rehearsal_ms =
+        clock_ms() + (holders > 1 ? supervisor->launch->kill_every_ms : REHEARSAL_RETRY_MS);
     if (holders < 2 || !victim)
         return;
     log_info(supervisor->launch->logger, "killing %s, as --kill-every asks", victim->name);
@@ -238,9 +257,10 @@ static void start_unless_over(struct supervisor *supervisor, struct replica *rep
 static uint64_t do_what_is_due(struct supervisor *supervisor) {
     if (supervisor->rehearsal_ms && !supervisor->stopping && clock_ms() >= supervisor->rehearsal_ms)
         rehearse_failure(supervisor);
-    uint64_t next_ms = supervisor->rehearsal_ms && !supervisor->stopping ? supervisor->rehearsal_ms : UINT64_MAX;
+    uint64_t next_ms =
+        supervisor->rehearsal_ms && !supervisor->stopping ? supervisor->rehearsal_ms : UINT64_MAX;
     bool any = false;
-    FOR_EACH_REPLICA(supervisor, replica) {
+    FOR_EACH_REPLICA (supervisor, replica) {
         bool due = replica->due_ms && clock_ms() >= replica->due_ms;
         if (due && replica->state == WAITING) {
             start_unless_over(supervisor, replica);
@@ -272,7 +292,7 @@ static int exit_status(const struct supervisor *supervisor) {
     if (supervisor->stopped_by)
         return 128 + supervisor->stopped_by;
     bool failed = supervisor->cut_short, lost = false, succeeded = false;
-    FOR_EACH_REPLICA(supervisor, replica) {
+    FOR_EACH_REPLICA (supervisor, replica) {
         failed |= replica->state == FAILED;
         lost |= replica->state == LOST;
         succeeded |= replica->state == SUCCEEDED;
@@ -302,7 +322,8 @@ int supervise(const struct launch *launch) {
         srandom((unsigned)clock_us());
         supervisor.rehearsal_ms = launch->kill_every_ms ? clock_ms() + launch->kill_every_ms : 0;
         for (size_t i = 0; i < launch->replicas; i++)
-            supervisor.replicas[i] = (struct replica){.ranks = &supervisor.children[i * launch->ranks], .due_ms = 1};
+            supervisor.replicas[i] =
+                (struct replica){.ranks = &supervisor.children[i * launch->ranks], .due_ms = 1};
         for (uint64_t next_ms; (next_ms = do_what_is_due(&supervisor));)
             wait_for_news(&supervisor, next_ms);
         status = exit_status(&supervisor);

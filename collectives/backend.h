@@ -48,8 +48,8 @@ struct backend {
     void (*unlisten)(struct endpoint *endpoint);
 
     /* Does not block: `advance` makes the connections. */
-    convoy_status (*open)(struct endpoint *endpoint, const struct membership *membership, struct group **group,
-                          struct error *error);
+    convoy_status (*open)(struct endpoint *endpoint, const struct membership *membership,
+                          struct group **group, struct error *error);
 
     /* Does no I/O. A connected group gets one collective at a time, or any number of sends and receives. */
     void (*submit)(struct group *group, struct collective *collective);

@@ -4,7 +4,7 @@
 
 static const char *kind_name(unsigned kind) {
     static const char *const names[] = {"all-reduce", "broadcast", "all-gather", "reduce-scatter",
-                                        "all-to-all", "send", "receive"};
+                                        "all-to-all", "send",      "receive"};
     return kind <= CONVOY_RECEIVE ? names[kind] : "unknown collective";
 }
 
@@ -22,8 +22,9 @@ const char *signature_describe(const struct signature *signature, char out[SIGNA
     if (signature->is_vote)
         text_format(out, SIGNATURE_TEXT_SIZE, "the commit of step %" PRIu64, signature->step);
     else
-        text_format(out, SIGNATURE_TEXT_SIZE, "%s%s of %s[%" PRIu64 "] in step %" PRIu64, kind_name(signature->kind),
-                    detail, dtype_name(signature->dtype), signature->count, signature->step);
+        text_format(out, SIGNATURE_TEXT_SIZE, "%s%s of %s[%" PRIu64 "] in step %" PRIu64,
+                    kind_name(signature->kind), detail, dtype_name(signature->dtype), signature->count,
+                    signature->step);
     return out;
 }
 
@@ -43,37 +44,42 @@ static convoy_status check_overlap(const struct collective *collective, uint32_t
 }
 
 /* Gives the number of elements that the signature counts. */
-static convoy_status check_sizes(convoy_collective_kind kind, const convoy_tensor *input, const convoy_tensor *output,
-                                 uint32_t size, size_t *count, struct error *error) {
+static convoy_status check_sizes(convoy_collective_kind kind, const convoy_tensor *input,
+                                 const convoy_tensor *output, uint32_t size, size_t *count,
+                                 struct error *error) {
     size_t input_blocks = kind == CONVOY_REDUCE_SCATTER || kind == CONVOY_ALLTOALL ? size : 1;
     size_t output_blocks = kind == CONVOY_ALLGATHER || kind == CONVOY_ALLTOALL ? size : 1;
     *count = input->count / input_blocks;
-    if (input->dtype == output->dtype && input->count == *count * input_blocks && output->count == *count * output_blocks)
+    if (input->dtype == output->dtype && input->count == *count * input_blocks &&
+        output->count == *count * output_blocks)
         return CONVOY_OK;
     char from[TENSOR_TEXT_SIZE], to[TENSOR_TEXT_SIZE];
-    return fail(error, CONVOY_INVALID,
-                "%s among %u members cannot turn %s into %s; it takes %zu and gives %zu equal blocks of one type",
-                kind_name(kind), size, tensor_describe(input, from), tensor_describe(output, to), input_blocks,
-                output_blocks);
+    return fail(
+        error, CONVOY_INVALID,
+        "%s among %u members cannot turn %s into %s; it takes %zu and gives %zu equal blocks of one type",
+        kind_name(kind), size, tensor_describe(input, from), tensor_describe(output, to), input_blocks,
+        output_blocks);
 }
 
-convoy_status collective_prepare(struct collective *collective, const convoy_collective *request, uint32_t self,
-                                 uint32_t size, struct error *error) {
+convoy_status collective_prepare(struct collective *collective, const convoy_collective *request,
+                                 uint32_t self, uint32_t size, struct error *error) {
     convoy_collective_kind kind = request->kind;
     if ((unsigned)kind > CONVOY_RECEIVE || (reduces(kind) && (unsigned)request->reduction > CONVOY_MAX))
         return fail(error, CONVOY_INVALID, "there is no collective %d with reduction %d", (int)kind,
                     (int)request->reduction);
     bool pairwise = kind == CONVOY_SEND || kind == CONVOY_RECEIVE;
-    if ((pairwise || kind == CONVOY_BROADCAST) && (request->peer >= size || (pairwise && request->peer == self)))
-        return fail(error, CONVOY_INVALID, "member %u of %u cannot name member %u in a %s", self, size, request->peer,
-                    kind_name(kind));
+    if ((pairwise || kind == CONVOY_BROADCAST) &&
+        (request->peer >= size || (pairwise && request->peer == self)))
+        return fail(error, CONVOY_INVALID, "member %u of %u cannot name member %u in a %s", self, size,
+                    request->peer, kind_name(kind));
     bool reads = kind != CONVOY_RECEIVE && (kind != CONVOY_BROADCAST || request->peer == self);
     bool writes = kind != CONVOY_SEND;
     const convoy_tensor *input = reads ? request->input : request->output;
     const convoy_tensor *output = writes ? request->output : request->input;
     size_t count = 0;
     if (tensor_check(input, reads ? "a collective's input" : "a collective's output", error) ||
-        tensor_check(output, "a collective's output", error) || check_sizes(kind, input, output, size, &count, error))
+        tensor_check(output, "a collective's output", error) ||
+        check_sizes(kind, input, output, size, &count, error))
         return error->status;
     *collective = (struct collective){
         .signature = {.count = count,

@@ -33,8 +33,8 @@ struct collective {
 };
 
 /* Checks a user's request against the group that it is for. The caller sets the step and the weight. */
-convoy_status collective_prepare(struct collective *collective, const convoy_collective *request, uint32_t self,
-                                 uint32_t size, struct error *error);
+convoy_status collective_prepare(struct collective *collective, const convoy_collective *request,
+                                 uint32_t self, uint32_t size, struct error *error);
 
 static inline bool collective_is_pairwise(const struct collective *collective) {
     return collective->kind == CONVOY_SEND || collective->kind == CONVOY_RECEIVE;

@@ -26,28 +26,28 @@ static int64_t integer_mean(const struct reduction *r, size_t i) {
 
 /* Works in blocks on the stack, which the compiler vectorises and which let the output be a source. */
 /* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types */
-#define DEFINE_INTEGER_KERNEL(name, type, unsigned_type) \
-    static void name(const struct reduction *r) { \
-        type block[512]; \
-        for (size_t start = 0; start < r->count; start += LENGTH(block)) { \
-            size_t length = MIN(LENGTH(block), r->count - start); \
-            memcpy(block, (const type *)r->sources[0] + start, length * sizeof(type)); \
-            for (size_t s = 1; s < r->source_count; s++) { \
-                const type *source = (const type *)r->sources[s] + start; \
-                if (r->operation == CONVOY_SUM) \
-                    for (size_t i = 0; i < length; i++) \
-                        block[i] = (type)((unsigned_type)block[i] + (unsigned_type)source[i]); \
-                else if (r->operation == CONVOY_MIN) \
-                    for (size_t i = 0; i < length; i++) \
-                        block[i] = MIN(block[i], source[i]); \
-                else if (r->operation == CONVOY_MAX) \
-                    for (size_t i = 0; i < length; i++) \
-                        block[i] = MAX(block[i], source[i]); \
-            } \
-            for (size_t i = 0; r->operation == CONVOY_MEAN && i < length; i++) \
-                block[i] = (type)integer_mean(r, start + i); \
-            memcpy((type *)r->output + start, block, length * sizeof(type)); \
-        } \
+#define DEFINE_INTEGER_KERNEL(name, type, unsigned_type)                                                     \
+    static void name(const struct reduction *r) {                                                            \
+        type block[512];                                                                                     \
+        for (size_t start = 0; start < r->count; start += LENGTH(block)) {                                   \
+            size_t length = MIN(LENGTH(block), r->count - start);                                            \
+            memcpy(block, (const type *)r->sources[0] + start, length * sizeof(type));                       \
+            for (size_t s = 1; s < r->source_count; s++) {                                                   \
+                const type *source = (const type *)r->sources[s] + start;                                    \
+                if (r->operation == CONVOY_SUM)                                                              \
+                    for (size_t i = 0; i < length; i++)                                                      \
+                        block[i] = (type)((unsigned_type)block[i] + (unsigned_type)source[i]);               \
+                else if (r->operation == CONVOY_MIN)                                                         \
+                    for (size_t i = 0; i < length; i++)                                                      \
+                        block[i] = MIN(block[i], source[i]);                                                 \
+                else if (r->operation == CONVOY_MAX)                                                         \
+                    for (size_t i = 0; i < length; i++)                                                      \
+                        block[i] = MAX(block[i], source[i]);                                                 \
+            }                                                                                                \
+            for (size_t i = 0; r->operation == CONVOY_MEAN && i < length; i++)                               \
+                block[i] = (type)integer_mean(r, start + i);                                                 \
+            memcpy((type *)r->output + start, block, length * sizeof(type));                                 \
+        }                                                                                                    \
     }
 /* NOLINTEND(bugprone-macro-parentheses) */
 

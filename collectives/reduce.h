@@ -7,7 +7,7 @@
 struct reduction {
     convoy_dtype dtype;
     convoy_reduction operation;
-    double divisor; /* For a mean. */
+    double divisor;             /* For a mean. */
     const void *const *sources; /* Combined in this order. */
     size_t source_count;        /* With none, the result is zero. */
     void *output;               /* May be one of the sources. */

@@ -36,7 +36,8 @@ INLINE words widen(halves narrow) {
 
 INLINE halves shorten(words wide) {
 #ifdef __AVX2__
-    return (halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)wide), _mm256_extracti128_si256((__m256i)wide, 1));
+    return (halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)wide),
+                                    _mm256_extracti128_si256((__m256i)wide, 1));
 #else
     return __builtin_convertvector(wide, halves);
 #endif
@@ -85,7 +86,8 @@ INLINE words load(const char *from, size_t bytes, convoy_dtype dtype) {
 
 INLINE words is_nan(words value, convoy_dtype dtype) {
     /* NOLINTNEXTLINE(misc-redundant-expression): that is the test */
-    return dtype == CONVOY_F64 ? (words)((doubles)value != (doubles)value) : (words)((floats)value != (floats)value);
+    return dtype == CONVOY_F64 ? (words)((doubles)value != (doubles)value)
+                               : (words)((floats)value != (floats)value);
 }
 
 INLINE void store(char *to, size_t bytes, words value, convoy_dtype dtype) {
@@ -118,7 +120,8 @@ INLINE void reduce_vector(const struct reduction *r, size_t offset, size_t bytes
     for (size_t s = 1; s < r->source_count; s++)
         value = combine(value, load((const char *)r->sources[s] + offset, bytes, dtype), dtype, operation);
     if (operation == CONVOY_MEAN)
-        value = dtype == CONVOY_F64 ? (words)((doubles)value / r->divisor) : (words)((floats)value / (float)r->divisor);
+        value = dtype == CONVOY_F64 ? (words)((doubles)value / r->divisor)
+                                    : (words)((floats)value / (float)r->divisor);
     store((char *)r->output + offset, bytes, value, dtype);
 }
 

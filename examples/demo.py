@@ -46,7 +46,9 @@ def follow(line: str, replicas: dict[str, Replica]) -> None:
 
 
 def gaps_ms(replica: Replica, steps: range) -> list[float]:
-    return [1000 * (after - before) for before, after in pairwise(replica.commit_times[step] for step in steps)]
+    return [
+        1000 * (after - before) for before, after in pairwise(replica.commit_times[step] for step in steps)
+    ]
 
 
 def report(replicas: dict[str, Replica]) -> bool:
@@ -66,10 +68,16 @@ def main() -> int:
     trainer = [str(BIN / "train-fashion"), "--steps", str(STEPS), "--step-delay-ms", "2", "--json"]
     command = [str(BIN / "convoy"), "run", "--replicas", "3", "--", *trainer]
     print("$", *(Path(word).name for word in command), flush=True)
-    variables = {name: value for name, value in os.environ.items() if not name.startswith("CONVOY_") or name == "CONVOY_TOKEN"}
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("CONVOY_") or name == "CONVOY_TOKEN"
+    }
     replicas: dict[str, Replica] = defaultdict(Replica)
     killed = False
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=variables) as run:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=variables
+    ) as run:
         for line in run.stdout or ():
             follow(line, replicas)
             if not killed and KILL_AT in replicas[VICTIM].commit_times:

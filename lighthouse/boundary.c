@@ -4,12 +4,13 @@
 enum { START_WAIT_MS = 30000, TELL_WAITERS_AFTER_MS = 1000 };
 
 static bool is_ready(const struct replica *replica) {
-    return replica_is_present(replica) && replica_in_phase(replica, WIRE__PHASE__PHASE_READY) == replica->rank_count;
+    return replica_is_present(replica) &&
+           replica_in_phase(replica, WIRE__PHASE__PHASE_READY) == replica->rank_count;
 }
 
 static bool holds_joiners(const struct job *job) {
-    FOR_EACH_MEMBER(job, replica) {
-        FOR_EACH_RANK(replica, process) {
+    FOR_EACH_MEMBER (job, replica) {
+        FOR_EACH_RANK (replica, process) {
             if (process->held_until_ms > job_now(job) && !replica->leaving)
                 return job_member_count(job) >= job->settings->min_replicas;
         }
@@ -19,7 +20,7 @@ static bool holds_joiners(const struct job *job) {
 
 static uint32_t count_holders(const struct job *job, struct tag tag) {
     uint32_t count = 0;
-    FOR_EACH_REPLICA(job, replica)
+    FOR_EACH_REPLICA (job, replica)
         count += replica->chosen && tag_equal(replica_tag(replica), tag);
     return count;
 }
@@ -37,7 +38,7 @@ static bool is_better(const struct job *job, struct tag a, struct tag b) {
 
 static struct tag best_chosen_tag(const struct job *job) {
     struct tag best = {0};
-    FOR_EACH_REPLICA(job, replica) {
+    FOR_EACH_REPLICA (job, replica) {
         if (replica->chosen && is_better(job, replica_tag(replica), best))
             best = replica_tag(replica);
     }
@@ -48,7 +49,7 @@ static struct tag best_chosen_tag(const struct job *job) {
 static uint32_t choose(struct job *job) {
     bool held = holds_joiners(job);
     uint32_t count = 0;
-    FOR_EACH_REPLICA(job, replica) {
+    FOR_EACH_REPLICA (job, replica) {
         replica->chosen = is_ready(replica) && !replica->leaving &&
                           (replica->member || (!held && replica->barred_until_ms <= job_now(job)));
         count += replica->chosen;
@@ -60,7 +61,7 @@ static uint32_t choose(struct job *job) {
 static uint32_t choose_needed_holder(struct job *job) {
     struct replica *needed = NULL;
     uint64_t batches = best_chosen_tag(job).batches;
-    FOR_EACH_REPLICA(job, replica) {
+    FOR_EACH_REPLICA (job, replica) {
         if (is_ready(replica) && replica_tag(replica).batches > batches) {
             needed = replica;
             batches = replica_tag(replica).batches;
@@ -72,7 +73,7 @@ static uint32_t choose_needed_holder(struct job *job) {
 }
 
 static void release_leavers(struct job *job, bool members_too) {
-    FOR_EACH_REPLICA(job, replica) {
+    FOR_EACH_REPLICA (job, replica) {
         uint32_t connected = replica_connected(replica);
         if (replica->leaving && !replica->chosen && (members_too || !replica->member) && connected &&
             replica_in_phase(replica, WIRE__PHASE__PHASE_READY) >= connected)
@@ -83,12 +84,12 @@ static void release_leavers(struct job *job, bool members_too) {
 static void ask_for_boundary(struct job *job) {
     bool wanted = choose(job) > 0;
     release_leavers(job, false);
-    FOR_EACH_MEMBER(job, replica)
+    FOR_EACH_MEMBER (job, replica)
         wanted |= replica->leaving;
     Wire__Regroup regroup = WIRE__REGROUP__INIT;
     regroup.quorum = job->quorum;
-    FOR_EACH_MEMBER(job, replica) {
-        FOR_EACH_RANK(replica, process) {
+    FOR_EACH_MEMBER (job, replica) {
+        FOR_EACH_RANK (replica, process) {
             if (wanted && process->asked_in != job->quorum) {
                 process->asked_in = job->quorum;
                 send_order(job->core, process->stream, &(Wire__Order)WIRE_ORDER(REGROUP, regroup, &regroup));
@@ -110,7 +111,7 @@ static void explain_wait(struct job *job, const char *reason) {
     char text[TEXT_SIZE];
     text_format(text, sizeof text, "waiting for %s", reason);
     job_log(job, CONVOY_LOG_INFO, "%s", text);
-    FOR_EACH_REPLICA(job, replica) {
+    FOR_EACH_REPLICA (job, replica) {
         if (is_ready(replica))
             notify(replica, (Wire__Notice){.text = text});
     }
@@ -119,7 +120,7 @@ static void explain_wait(struct job *job, const char *reason) {
 /* Whether a holder of a state newer than `best` may yet turn up. */
 static bool holder_may_return(struct job *job, struct tag best) {
     uint64_t waited = waited_ms(job, &job->orphaned_since_ms), patience = job->settings->stall_timeout_ms;
-    FOR_EACH_REPLICA(job, replica) {
+    FOR_EACH_REPLICA (job, replica) {
         bool has_all_ranks = replica_connected(replica) == replica->rank_count;
         if (has_all_ranks && replica->ranks->tag.batches > best.batches &&
             (replica->silent ? job_now(job) - replica_heard_ms(replica) : waited) <= patience)
@@ -131,10 +132,11 @@ static bool holder_may_return(struct job *job, struct tag best) {
 static void fall_back(struct job *job, struct tag best) {
     char text[TEXT_SIZE];
     text_format(text, sizeof text,
-                "falling back from step %" PRIu64 " to step %" PRIu64 ": no replica holds the newer state any more",
+                "falling back from step %" PRIu64 " to step %" PRIu64
+                ": no replica holds the newer state any more",
                 job->newest.steps, best.steps);
     job_log(job, CONVOY_LOG_WARNING, "%s", text);
-    FOR_EACH_REPLICA(job, replica) {
+    FOR_EACH_REPLICA (job, replica) {
         if (replica->chosen)
             warn(replica, text);
     }
@@ -143,7 +145,7 @@ static void fall_back(struct job *job, struct tag best) {
 /* Returns whether it dismissed any. */
 static bool refuse_other_runs(struct job *job, struct tag best) {
     bool any = false;
-    FOR_EACH_REPLICA(job, replica) {
+    FOR_EACH_REPLICA (job, replica) {
         struct tag tag = replica_tag(replica);
         if (replica->chosen && tag.steps && tag.run != best.run) {
             dismiss(replica, CONVOY_MISMATCH,
@@ -179,8 +181,9 @@ static void send_start(struct process *process, Wire__Quorum *quorum, void *tag)
 /* A new run takes its first state from the first replica by name, so that it can be repeated. */
 static void start_quorum(struct job *job, struct tag best, uint32_t count) {
     uint32_t holders = 0;
-    FOR_EACH_REPLICA(job, replica) {
-        replica->holds_best = replica->chosen && (best.run ? tag_equal(replica_tag(replica), best) : !holders);
+    FOR_EACH_REPLICA (job, replica) {
+        replica->holds_best =
+            replica->chosen && (best.run ? tag_equal(replica_tag(replica), best) : !holders);
         holders += replica->holds_best;
         if (replica->holds_best)
             replica->failed_source = 0;
@@ -188,7 +191,7 @@ static void start_quorum(struct job *job, struct tag best, uint32_t count) {
     if (!best.run)
         best.run = draw_id(job->core);
     const struct replica *last_source = job->replicas->prev;
-    FOR_EACH_REPLICA(job, replica) {
+    FOR_EACH_REPLICA (job, replica) {
         bool heals = replica->chosen && !replica->holds_best;
         replica->source = heals ? last_source = next_source(replica, last_source) : NULL;
         replica->idle = heals && best.steps && holders >= job->settings->min_replicas;
@@ -207,14 +210,14 @@ static uint32_t replicas_wanted(struct job *job, struct tag best) {
     uint32_t wanted = job->settings->min_replicas;
     if (best.run || waited_ms(job, &job->starting_since_ms) > START_WAIT_MS)
         return wanted;
-    FOR_EACH_REPLICA(job, replica)
+    FOR_EACH_REPLICA (job, replica)
         wanted = replica->chosen ? MAX(wanted, replica_hello(replica)->start_replicas) : wanted;
     return wanted;
 }
 
 /* Writes what it waits for, if anything. */
 static void try_to_start(struct job *job, char reason[TEXT_SIZE]) {
-    FOR_EACH_MEMBER(job, replica) {
+    FOR_EACH_MEMBER (job, replica) {
         if (!is_ready(replica)) {
             text_format(reason, TEXT_SIZE, "%s to reach the next step", replica->name);
             return;

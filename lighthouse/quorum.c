@@ -48,7 +48,8 @@ static void drain(struct quorum_core *core, const Wire__Command *command, char p
         found = replica;
     }
     if (!found) {
-        text_format(problem, TEXT_SIZE, "there is no live replica named %s; `convoy status` lists them", command->drain);
+        text_format(problem, TEXT_SIZE, "there is no live replica named %s; `convoy status` lists them",
+                    command->drain);
         return;
     }
     found->leaving = found->job->dirty = true;
@@ -69,7 +70,8 @@ static void answer_command(struct quorum_core *core, void *stream, const Wire__C
 }
 
 /* Returns false for a request that is out of turn. */
-static bool dispatch(struct quorum_core *core, void *stream, struct process *process, const Wire__Request *request) {
+static bool dispatch(struct quorum_core *core, void *stream, struct process *process,
+                     const Wire__Request *request) {
     if (!process && request->body_case == WIRE__REQUEST__BODY_HELLO)
         roll_hello(core, stream, request->hello);
     else if (!process && request->body_case == WIRE__REQUEST__BODY_COMMAND)
@@ -83,14 +85,16 @@ static bool dispatch(struct quorum_core *core, void *stream, struct process *pro
     return true;
 }
 
-void quorum_receive(struct quorum_core *core, uint64_t now_ms, void *stream, const uint8_t *data, size_t size) {
+void quorum_receive(struct quorum_core *core, uint64_t now_ms, void *stream, const uint8_t *data,
+                    size_t size) {
     set_clock(core, now_ms);
     const char *problem = NULL;
     Wire__Request *request = wire_read_request(data, size, &problem);
     struct process *process = find_process(core, stream);
     if (!request || !dispatch(core, stream, process, request)) {
         char text[TEXT_SIZE];
-        text_format(text, sizeof text, "the lighthouse cannot use a message: %s", problem ? problem : "it is out of turn");
+        text_format(text, sizeof text, "the lighthouse cannot use a message: %s",
+                    problem ? problem : "it is out of turn");
         refuse(core, stream, CONVOY_CORRUPT, false, text);
         if (process)
             roll_disconnect(process, text);
@@ -109,8 +113,8 @@ static void announce_end(struct job *job) {
     Wire__Tag tag = tag_to_wire(job->newest);
     Wire__End end = WIRE__END__INIT;
     end.tag = &tag;
-    FOR_EACH_REPLICA(job, replica) {
-        FOR_EACH_RANK(replica, process) {
+    FOR_EACH_REPLICA (job, replica) {
+        FOR_EACH_RANK (replica, process) {
             if (!process->ended)
                 send_order(job->core, process->stream, &(Wire__Order)WIRE_ORDER(END, end, &end));
             process->ended = true;

@@ -21,7 +21,8 @@ struct quorum_action {
 struct quorum_core *quorum_create(const char *seed, uint64_t grace_ms);
 void quorum_destroy(struct quorum_core *core);
 
-void quorum_receive(struct quorum_core *core, uint64_t now_ms, void *stream, const uint8_t *data, size_t size);
+void quorum_receive(struct quorum_core *core, uint64_t now_ms, void *stream, const uint8_t *data,
+                    size_t size);
 void quorum_closed(struct quorum_core *core, uint64_t now_ms, void *stream);
 
 /* Call it after each burst of events, and at least every QUORUM_TICK_MS. */

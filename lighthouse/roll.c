@@ -19,7 +19,7 @@ static void forget_process(struct process *process) {
 }
 
 void replica_destroy(struct replica *replica) {
-    FOR_EACH_RANK(replica, process)
+    FOR_EACH_RANK (replica, process)
         forget_process(process);
     DL_DELETE(replica->job->replicas, replica);
     free(replica->ranks);
@@ -40,7 +40,7 @@ void put_out(struct replica *replica, const char *why) {
         return;
     replica->member = false;
     job->broken = job->dirty = true;
-    FOR_EACH_RANK(replica, process)
+    FOR_EACH_RANK (replica, process)
         job_learn_tag(job, process->tag);
     if (why && !job->finished)
         job_log(job, CONVOY_LOG_WARNING, "%s is out: %s", replica->name, why);
@@ -61,7 +61,7 @@ static void dismiss_process(struct process *process, convoy_status status, const
 void dismiss(struct replica *replica, convoy_status status, const char *text) {
     job_log(replica->job, is_error(status) ? CONVOY_LOG_WARNING : CONVOY_LOG_INFO, "%s is dismissed: %s",
             replica->name, text);
-    FOR_EACH_RANK(replica, process) {
+    FOR_EACH_RANK (replica, process) {
         if (process->stream)
             dismiss_process(process, status, text);
     }
@@ -72,7 +72,7 @@ static int64_t birth_ms(const struct quorum_core *core, const Wire__Hello *hello
 }
 
 static bool said_finished(const struct replica *replica) {
-    FOR_EACH_RANK(replica, process) {
+    FOR_EACH_RANK (replica, process) {
         if (!process->hello || !process->report->finished)
             return false;
     }
@@ -115,7 +115,7 @@ static int compare_names(const struct replica *a, const struct replica *b) {
 static struct replica *add_replica(struct job *job, const Wire__Hello *hello) {
     size_t records = 0, alive = 0;
     struct replica *oldest_dead = NULL;
-    FOR_EACH_REPLICA(job, replica) {
+    FOR_EACH_REPLICA (job, replica) {
         records++;
         if (replica_connected(replica))
             alive++;
@@ -133,7 +133,7 @@ static struct replica *add_replica(struct job *job, const Wire__Hello *hello) {
                                 .seen_ms = job_now(job)};
     TEXT_COPY(replica->name, hello->replica);
     replica->ranks = checked(calloc(replica->rank_count, sizeof *replica->ranks));
-    FOR_EACH_RANK(replica, process)
+    FOR_EACH_RANK (replica, process)
         process->replica = replica;
     DL_INSERT_INORDER(job->replicas, replica, compare_names);
     return replica;
@@ -166,7 +166,8 @@ static struct replica *place_caller(struct job *job, void *stream, const Wire__H
         refuse(job->core, stream, CONVOY_DENIED, true, text);
         return NULL;
     }
-    if (claim == CLAIM_JOINS && settings_differ(hello->settings, replica_hello(replica)->settings, difference)) {
+    if (claim == CLAIM_JOINS &&
+        settings_differ(hello->settings, replica_hello(replica)->settings, difference)) {
         text_format(text, sizeof text, "rank %u has %s on the other ranks of %s", hello->rank, difference,
                     replica->name);
         refuse(job->core, stream, CONVOY_MISMATCH, false, text);
@@ -189,9 +190,9 @@ static struct replica *place_caller(struct job *job, void *stream, const Wire__H
 /* The id follows from the processes, so a restarted lighthouse arrives at the same one. */
 static void form_family(struct replica *replica) {
     uint64_t id = 0;
-    FOR_EACH_RANK(replica, process)
+    FOR_EACH_RANK (replica, process)
         id = hash_bytes(&process->hello->process, sizeof(uint64_t), id) | 1;
-    FOR_EACH_RANK(replica, process) {
+    FOR_EACH_RANK (replica, process) {
         if (process->report->family && process->report->family != id)
             dismiss_process(process, CONVOY_FAILED, "another rank of this replica was restarted");
     }
@@ -204,9 +205,9 @@ static void form_family(struct replica *replica) {
     family.id = id;
     family.secret = replica->ranks->hello->family_secret;
     family.addresses = checked(calloc(replica->rank_count, sizeof *family.addresses));
-    FOR_EACH_RANK(replica, process)
+    FOR_EACH_RANK (replica, process)
         family.addresses[family.n_addresses++] = process->hello->addresses->inside;
-    FOR_EACH_RANK(replica, process)
+    FOR_EACH_RANK (replica, process)
         send_order(replica->job->core, process->stream, &(Wire__Order)WIRE_ORDER(FAMILY, family, &family));
     free(family.addresses);
 }
@@ -237,8 +238,9 @@ void roll_hello(struct quorum_core *core, void *stream, const Wire__Hello *hello
 
 /* A run without a number of steps is over when the last holder of its state closes in good order. */
 static bool others_go_on(const struct replica *closing) {
-    FOR_EACH_REPLICA(closing->job, replica) {
-        if (replica != closing && replica_connected(replica) && (replica->member || replica->ranks->tag.steps))
+    FOR_EACH_REPLICA (closing->job, replica) {
+        if (replica != closing && replica_connected(replica) &&
+            (replica->member || replica->ranks->tag.steps))
             return true;
     }
     return false;
@@ -249,7 +251,8 @@ static void take_last_word(struct process *process) {
     const Wire__Report *report = process->report;
     uint64_t steps = process->hello->settings->steps;
     bool is_last = !others_go_on(process->replica) && process->tag.batches >= job->newest.batches;
-    if (report->finished && !job->finished && (steps ? process->tag.run == job->newest.run || is_last : is_last))
+    if (report->finished && !job->finished &&
+        (steps ? process->tag.run == job->newest.run || is_last : is_last))
         job_finish(job, process->tag);
     close_stream(job->core, process->stream);
     roll_disconnect(process, report->finished ? NULL : *report->detail ? report->detail : "it has closed");
@@ -284,7 +287,7 @@ void roll_heartbeat(struct process *process, const Wire__Heartbeat *heartbeat) {
     process->held_until_ms = heartbeat->hold_ms ? now + heartbeat->hold_ms : 0;
     if (heartbeat->healed_bytes > process->healed_bytes && replica->member) {
         job->progress_ms = now;
-        FOR_EACH_REPLICA(job, other)
+        FOR_EACH_REPLICA (job, other)
             notify(other, (Wire__Notice){.progress = true});
     }
     process->healed_bytes = heartbeat->healed_bytes;

@@ -110,7 +110,8 @@ static struct http_reply answer_http(void *context, const struct http_request *r
     return (struct http_reply){HTTP_OK, "application/json", json, strlen(json), free, json};
 }
 
-convoy_status lighthouse_serve_http(struct lighthouse *lighthouse, struct address *address, struct error *error) {
+convoy_status lighthouse_serve_http(struct lighthouse *lighthouse, struct address *address,
+                                    struct error *error) {
     return http_server_start(address, answer_http, lighthouse, &lighthouse->http, error);
 }
 

@@ -16,7 +16,8 @@ struct lighthouse_options {
 /* These fill in the port if it was 0. After a failure of the first, still stop the lighthouse. */
 convoy_status lighthouse_start(const struct lighthouse_options *options, struct address *address,
                                struct lighthouse **lighthouse, struct error *error);
-convoy_status lighthouse_serve_http(struct lighthouse *lighthouse, struct address *address, struct error *error);
+convoy_status lighthouse_serve_http(struct lighthouse *lighthouse, struct address *address,
+                                    struct error *error);
 void lighthouse_stop(struct lighthouse *lighthouse);
 
 #endif

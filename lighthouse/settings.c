@@ -16,8 +16,8 @@ bool settings_differ(const Wire__Settings *ours, const Wire__Settings *theirs, c
     };
     for (size_t i = 0; i < LENGTH(numbers); i++)
         if (numbers[i].ours != numbers[i].theirs) {
-            text_format(out, TEXT_SIZE, "%s = %" PRIu64 ", but it is %" PRIu64, numbers[i].name, numbers[i].ours,
-                        numbers[i].theirs);
+            text_format(out, TEXT_SIZE, "%s = %" PRIu64 ", but it is %" PRIu64, numbers[i].name,
+                        numbers[i].ours, numbers[i].theirs);
             return true;
         }
     if (!strcmp(ours->backend, theirs->backend))
@@ -36,7 +36,7 @@ static bool has_more_say(const struct replica *a, const struct replica *b) {
 
 void enforce_settings(struct job *job) {
     const struct replica *reference = NULL;
-    FOR_EACH_REPLICA(job, replica) {
+    FOR_EACH_REPLICA (job, replica) {
         if (replica_connected(replica) && (!reference || has_more_say(replica, reference)))
             reference = replica;
     }
@@ -47,8 +47,9 @@ void enforce_settings(struct job *job) {
         wire_free(job->settings);
         job->settings = checked(wire_copy(&replica_hello(reference)->settings->base));
     }
-    FOR_EACH_REPLICA(job, replica) {
-        if (replica_connected(replica) && settings_differ(replica_hello(replica)->settings, job->settings, difference)) {
+    FOR_EACH_REPLICA (job, replica) {
+        if (replica_connected(replica) &&
+            settings_differ(replica_hello(replica)->settings, job->settings, difference)) {
             text_format(text, sizeof text, "%s has %s on %s; all replicas of a job must agree", replica->name,
                         difference, reference->name);
             dismiss(replica, CONVOY_MISMATCH, text);

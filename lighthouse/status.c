@@ -21,7 +21,8 @@ static const char *replica_state(const struct replica *replica) {
     bool has_committed = first->tag.quorum == job->quorum;
     if (first->report->healing && !has_committed)
         return "healing";
-    return job->settings->max_replicas && replica->index >= job->settings->max_replicas ? "spare" : "training";
+    return job->settings->max_replicas && replica->index >= job->settings->max_replicas ? "spare"
+                                                                                        : "training";
 }
 
 static const char *job_state(const struct job *job) {
@@ -34,17 +35,19 @@ static const char *job_state(const struct job *job) {
 
 static json_t *describe_job(const struct job *job) {
     json_t *replicas = json_array();
-    FOR_EACH_REPLICA(job, replica) {
-        json_array_append_new(replicas, json_pack("{s:s, s:s, s:I, s:I, s:I}", "name", replica->name, "state",
-                                                  replica_state(replica), "step", (json_int_t)replica->ranks->tag.steps,
-                                                  "ranks", (json_int_t)replica->rank_count, "heartbeat_age_ms",
-                                                  (json_int_t)(job_now(job) - replica_heard_ms(replica))));
+    FOR_EACH_REPLICA (job, replica) {
+        json_array_append_new(replicas,
+                              json_pack("{s:s, s:s, s:I, s:I, s:I}", "name", replica->name, "state",
+                                        replica_state(replica), "step", (json_int_t)replica->ranks->tag.steps,
+                                        "ranks", (json_int_t)replica->rank_count, "heartbeat_age_ms",
+                                        (json_int_t)(job_now(job) - replica_heard_ms(replica))));
     }
     char tag[TAG_TEXT_SIZE];
     tag_format(job->newest, tag);
-    return json_pack("{s:s, s:s, s:I, s:s, s:I, s:s, s:o}", "name", job->name, "state", job_state(job), "step",
-                     (json_int_t)job->newest.steps, "tag", tag, "min_replicas", (json_int_t)job->settings->min_replicas,
-                     "waiting_for", job->finished ? "" : job->waiting_for, "replicas", replicas);
+    return json_pack("{s:s, s:s, s:I, s:s, s:I, s:s, s:o}", "name", job->name, "state", job_state(job),
+                     "step", (json_int_t)job->newest.steps, "tag", tag, "min_replicas",
+                     (json_int_t)job->settings->min_replicas, "waiting_for",
+                     job->finished ? "" : job->waiting_for, "replicas", replicas);
 }
 
 char *quorum_status(const struct quorum_core *core, const char *name) {

@@ -6,7 +6,13 @@
 #include "transport/rpc.h"
 #include "transport/tcp.h"
 
-enum { HEARTBEATS_PER_TIMEOUT = 5, RETRY_MS = 100, PROBE_MS = 1000, LAST_WORD_MS = 1000, NAME_PATIENCE_MS = 500 };
+enum {
+    HEARTBEATS_PER_TIMEOUT = 5,
+    RETRY_MS = 100,
+    PROBE_MS = 1000,
+    LAST_WORD_MS = 1000,
+    NAME_PATIENCE_MS = 500
+};
 
 struct control {
     convoy_manager *manager;
@@ -36,9 +42,10 @@ bool control_is_connected(const struct control *control) {
     return control->connected;
 }
 
-/* gRPC would resolve the name and connect too, but it says neither why that failed nor where we called from. */
-static convoy_status locate(const char *lighthouse, struct address *remote, struct address *local, bool *resolved,
-                            struct error *error) {
+/* gRPC would resolve the name and connect too, but it says neither why that failed nor where we called from.
+ */
+static convoy_status locate(const char *lighthouse, struct address *remote, struct address *local,
+                            bool *resolved, struct error *error) {
     struct address_list choices;
     *resolved = !address_resolve(lighthouse, &choices, error);
     return *resolved ? tcp_probe(&choices, PROBE_MS, remote, local, error) : error->status;
@@ -120,8 +127,8 @@ static void send_what_is_due(struct control *control) {
     manager_unlock(manager);
     uint64_t now = clock_ms(), held_until_ms = atomic_load(&manager->held_until_ms);
     bool leaving = atomic_load(&manager->leaving), timely = now >= control->heartbeat_ms;
-    bool has_news = heartbeat_due || leaving != control->told_leaving || held_until_ms != control->told_held_until_ms ||
-                    !control->heartbeat_ms;
+    bool has_news = heartbeat_due || leaving != control->told_leaving ||
+                    held_until_ms != control->told_held_until_ms || !control->heartbeat_ms;
     control->told_leaving = leaving;
     control->told_held_until_ms = held_until_ms;
     if (has_news || (timely && !rpc_is_sending(control->stream)))
@@ -137,7 +144,8 @@ static bool should_try_again(struct control *control, const Wire__Order *order) 
     if (order->body_case != WIRE__ORDER__BODY_DISMISSAL || !order->dismissal->retry)
         return false;
     control->name_taken_ms = control->name_taken_ms ? control->name_taken_ms : clock_ms();
-    return clock_ms() < control->name_taken_ms + control->manager->config.settings.heartbeat_timeout_ms + NAME_PATIENCE_MS;
+    return clock_ms() <
+           control->name_taken_ms + control->manager->config.settings.heartbeat_timeout_ms + NAME_PATIENCE_MS;
 }
 
 static void take_message(struct control *control, const struct rpc_event *event) {
@@ -171,7 +179,8 @@ static void take_closing(struct control *control, const struct rpc_event *event)
                      "the lighthouse at %s refused the token; set CONVOY_TOKEN to the one that it uses",
                      manager->config.lighthouse);
     else if (control->connected && !manager->core.end)
-        manager_note(manager, CONVOY_LOG_WARNING, "lost the lighthouse at %s; training goes on until a replica fails",
+        manager_note(manager, CONVOY_LOG_WARNING,
+                     "lost the lighthouse at %s; training goes on until a replica fails",
                      manager->config.lighthouse);
     control->connected = false;
     manager_unlock(manager);
@@ -189,7 +198,8 @@ static void *run_control(void *argument) {
         if (last_ms && !control->stream)
             break;
         uint64_t due_ms = control->stream ? control->heartbeat_ms : control->retry_ms;
-        struct rpc_event event = rpc_next(control->loop, control->said_last_word ? clock_ms() + RETRY_MS : due_ms);
+        struct rpc_event event =
+            rpc_next(control->loop, control->said_last_word ? clock_ms() + RETRY_MS : due_ms);
         if (event.kind == RPC_MESSAGE)
             take_message(control, &event);
         else if (event.kind == RPC_CLOSED)
@@ -216,8 +226,8 @@ static convoy_status find_host(const convoy_manager *manager, uint64_t deadline_
     if (*config->host && address_resolve_host(config->host, host, error))
         return error->status;
     if (address_is_wildcard(host))
-        return fail(error, CONVOY_INVALID, "host is %s; it must be an address at which peers can reach this process",
-                    config->host);
+        return fail(error, CONVOY_INVALID,
+                    "host is %s; it must be an address at which peers can reach this process", config->host);
     return CONVOY_OK;
 }
 
@@ -237,19 +247,22 @@ convoy_status control_start(convoy_manager *manager, struct error *error) {
         return fail_memory(error);
     *control = (struct control){.manager = manager, .opened_ms = now};
     if (random_fill(&control->process, sizeof control->process, error) ||
-        secret_generate(control->family_secret, error) || rpc_loop_create(config->token, &control->loop, error)) {
+        secret_generate(control->family_secret, error) ||
+        rpc_loop_create(config->token, &control->loop, error)) {
         control_stop(control);
         return error->status;
     }
     manager_lock(manager);
     manager->control = control;
     control->started = !thread_start(&control->thread, "convoy-control", run_control, control, error);
-    bool welcome = control->started &&
-                   manager_wait(manager, &(struct wait){is_welcome, NULL, &manager->across, "the lighthouse", deadline_ms});
+    bool welcome =
+        control->started && manager_wait(manager, &(struct wait){is_welcome, NULL, &manager->across,
+                                                                 "the lighthouse", deadline_ms});
     manager_unlock(manager);
     if (control->started && !welcome)
-        return fail(error, CONVOY_UNREACHABLE, "what listens at %s did not answer as a lighthouse within %u ms",
-                    config->lighthouse, config->connect_timeout_ms);
+        return fail(error, CONVOY_UNREACHABLE,
+                    "what listens at %s did not answer as a lighthouse within %u ms", config->lighthouse,
+                    config->connect_timeout_ms);
     return welcome ? CONVOY_OK : error->status;
 }
 

@@ -8,14 +8,16 @@ static uint32_t share_start(const struct roster *roster, uint32_t seat) {
 }
 
 static uint64_t batch_in_line(const struct ledger *ledger, size_t place) {
-    return place < ledger->returned_count ? ledger->returned[place] : ledger->cursor + place - ledger->returned_count;
+    return place < ledger->returned_count ? ledger->returned[place]
+                                          : ledger->cursor + place - ledger->returned_count;
 }
 
 uint32_t deal_share_size(const struct roster *roster, uint32_t seat) {
     return share_start(roster, seat + 1) - share_start(roster, seat);
 }
 
-size_t deal_share(const struct ledger *ledger, const struct roster *roster, uint32_t seat, uint64_t *batches) {
+size_t deal_share(const struct ledger *ledger, const struct roster *roster, uint32_t seat,
+                  uint64_t *batches) {
     size_t start = share_start(roster, seat), count = deal_share_size(roster, seat);
     for (size_t i = 0; i < count; i++)
         batches[i] = batch_in_line(ledger, start + i);

@@ -1,4 +1,5 @@
-/* Feeds the step's rules with what the engine and the lighthouse say, carries out their actions, and waits. */
+/* Feeds the step's rules with what the engine and the lighthouse say, carries out their actions, and waits.
+ */
 #include "manager/manager.h"
 
 enum { INSIDE_LINK_TIMEOUT_MS = 60000 };
@@ -17,12 +18,14 @@ static struct plan *plan_quorum(const struct config *config, const Wire__Quorum 
     uint64_t timeout_ms = (uint64_t)config->settings.heartbeat_timeout_ms * 3 / 2;
     uint32_t ranks = config->settings.ranks;
     struct plan *plan = plan_create(quorum->secret);
-    bool whole = plan && plan_add_group(plan, quorum->id, quorum->self, (uint32_t)quorum->n_members, timeout_ms);
+    bool whole =
+        plan && plan_add_group(plan, quorum->id, quorum->self, (uint32_t)quorum->n_members, timeout_ms);
     for (uint32_t i = 0; whole && i < quorum->n_members; i++)
         plan_set_peer(plan, i, quorum->members[i]->name, quorum->members[i]->addresses->across);
     if (whole && ranks > 1) {
         /* A rank gets here only once it has reached the other replicas, which may take it a whole timeout. */
-        whole = quorum->n_siblings == ranks && plan_add_group(plan, ~quorum->id, config->rank, ranks, 2 * timeout_ms);
+        whole = quorum->n_siblings == ranks &&
+                plan_add_group(plan, ~quorum->id, config->rank, ranks, 2 * timeout_ms);
         for (uint32_t i = 0; whole && i < ranks; i++)
             plan_set_peer(plan, i, NULL, quorum->siblings[i]);
     }
@@ -125,7 +128,8 @@ static void across_halted(convoy_manager *manager, const struct error *error, co
     /* The loop votes only once all its collectives are complete, but a replay starts them over. */
     bool reached_vote = manager->voting && lane->completed < lane->count &&
                         lane->log[lane->completed]->collective.signature.is_vote;
-    struct step_halt halt = {reached_vote, undecided && !manager->result_read && lane_can_replay(lane), error, suspects};
+    struct step_halt halt = {reached_vote, undecided && !manager->result_read && lane_can_replay(lane), error,
+                             suspects};
     if (error && error->status == CONVOY_SYSTEM)
         step_quit(&manager->core, error->status, error->text);
     else if (error && !manager->core.end)
@@ -160,8 +164,9 @@ void manager_give_up_if_due(convoy_manager *manager, const char *what, uint64_t 
     if (atomic_load(&manager->cancelled))
         manager_fail(manager, CONVOY_CANCELLED, "convoy_cancel was called");
     else if (clock_ms() > MAX(since_ms, manager->progress_ms) + manager->config.timeout_ms)
-        manager_fail(manager, CONVOY_TIMEOUT, "waited %u ms (timeout_ms) for %s%s%s", manager->config.timeout_ms, what,
-                     alone ? ", and cannot reach the lighthouse at " : "", alone ? manager->config.lighthouse : "");
+        manager_fail(manager, CONVOY_TIMEOUT, "waited %u ms (timeout_ms) for %s%s%s",
+                     manager->config.timeout_ms, what, alone ? ", and cannot reach the lighthouse at " : "",
+                     alone ? manager->config.lighthouse : "");
 }
 
 bool manager_wait(convoy_manager *manager, const struct wait *wait) {

@@ -29,7 +29,8 @@ static bool is_ready(convoy_manager *manager, void *future) {
 }
 
 bool future_await(convoy_future *future, uint64_t deadline_ms) {
-    return manager_wait(future->lane->manager, &(struct wait){is_ready, future, future->lane, "a collective", deadline_ms});
+    return manager_wait(future->lane->manager,
+                        &(struct wait){is_ready, future, future->lane, "a collective", deadline_ms});
 }
 
 convoy_status convoy_future_wait(convoy_future *future, int64_t timeout_ms) {

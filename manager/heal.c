@@ -29,8 +29,9 @@ void heal_withdraw(convoy_manager *manager) {
 /* Called without the lock. The ledger changes only in a step that the loop has entered. */
 static convoy_status serve(convoy_manager *manager, const Wire__Start *start, struct error *error) {
     struct ledger *ledger = &manager->core.ledger;
-    struct position position = {tag_from_wire(start->tag), manager->config.rank, manager->config.settings.ranks,
-                                ledger->cursor,            ledger->returned,     ledger->returned_count};
+    struct position position = {
+        tag_from_wire(start->tag), manager->config.rank,  manager->config.settings.ranks, ledger->cursor,
+        ledger->returned,          ledger->returned_count};
     if (state_snapshot(&manager->state, &position, &manager->served, error))
         return error->status;
     snapshot_server_publish(manager->server, snapshot_retain(manager->served), start->quorum->secret);
@@ -45,7 +46,8 @@ static convoy_status inspect(void *context, const struct snapshot *snapshot, str
         position->rank != config->rank || position->ranks != config->settings.ranks ||
         position->returned_count > MAX_REPLICAS)
         return fail(error, CONVOY_CORRUPT, "the snapshot is not of the step and rank that were asked for");
-    heal->model_differs = state_match(&heal->manager->state, snapshot, config->replica, heal->source->name, error);
+    heal->model_differs =
+        state_match(&heal->manager->state, snapshot, config->replica, heal->source->name, error);
     return heal->model_differs ? error->status : CONVOY_OK;
 }
 
@@ -67,7 +69,8 @@ static convoy_status fetch(struct heal *heal, const char *secret) {
     convoy_manager *manager = heal->manager;
     struct fetch request = {.address = heal->source->addresses->snapshots,
                             .secret = secret,
-                            .silence_ms = SILENCE_TIMEOUTS * (uint64_t)manager->config.settings.heartbeat_timeout_ms,
+                            .silence_ms =
+                                SILENCE_TIMEOUTS * (uint64_t)manager->config.settings.heartbeat_timeout_ms,
                             .logger = &manager->logger,
                             .inspect = inspect,
                             .watch = watch,
@@ -104,8 +107,8 @@ static void apply(struct heal *heal) {
     manager->progress.heals++;
     manager->progress.last_heal_ms = clock_ms_since(manager->started_us);
     manager_note(manager, heal->tag.steps ? CONVOY_LOG_INFO : CONVOY_LOG_DEBUG,
-                 "healed to step %" PRIu64 " from %s: %.1f MiB in %.1f ms", heal->tag.steps, heal->source->name,
-                 (double)heal->snapshot->size / MIB, manager->progress.last_heal_ms);
+                 "healed to step %" PRIu64 " from %s: %.1f MiB in %.1f ms", heal->tag.steps,
+                 heal->source->name, (double)heal->snapshot->size / MIB, manager->progress.last_heal_ms);
     step_prepared(&manager->core, &ledger);
 }
 

@@ -11,7 +11,8 @@ static bool lock_in_step(convoy_manager *manager, const char *call) {
     return manager->in_step && !is_error(manager->core.end);
 }
 
-static convoy_future *append(struct lane *lane, struct collective *collective, enum channel channel, uint64_t step) {
+static convoy_future *append(struct lane *lane, struct collective *collective, enum channel channel,
+                             uint64_t step) {
     collective->signature.step = step;
     convoy_future *future = lane_append(lane, collective, channel);
     if (!future)
@@ -19,14 +20,16 @@ static convoy_future *append(struct lane *lane, struct collective *collective, e
     return future;
 }
 
-convoy_future *issue_vote(struct lane *lane, enum channel channel, const uint8_t *flags, uint8_t *result, size_t count) {
+convoy_future *issue_vote(struct lane *lane, enum channel channel, const uint8_t *flags, uint8_t *result,
+                          size_t count) {
     const struct step_core *core = &lane->manager->core;
-    struct collective vote = {.signature = {.count = count, .dtype = CONVOY_U8, .reduction = CONVOY_MAX, .is_vote = true},
-                              .input = flags,
-                              .output = result,
-                              .input_bytes = count,
-                              .output_bytes = count,
-                              .weight = 1};
+    struct collective vote = {
+        .signature = {.count = count, .dtype = CONVOY_U8, .reduction = CONVOY_MAX, .is_vote = true},
+        .input = flags,
+        .output = result,
+        .input_bytes = count,
+        .output_bytes = count,
+        .weight = 1};
     /* Ranks agree on attempts, even when one of them has not heard which step that is. */
     return append(lane, &vote, channel, lane == &lane->manager->inside ? core->attempts : core->tag.steps);
 }
@@ -59,47 +62,58 @@ static convoy_future *issue(convoy_manager *manager, const convoy_collective *re
         manager_fail(manager, error.status, "%s", error.text);
         return NULL;
     }
-    return inside ? append(&manager->inside, &collective, CHANNEL_MEMBERS, step->index) : issue_across(manager, &collective);
+    return inside ? append(&manager->inside, &collective, CHANNEL_MEMBERS, step->index)
+                  : issue_across(manager, &collective);
 }
 
-convoy_status convoy_issue(convoy_manager *manager, const convoy_collective *collective, convoy_future **future) {
-    convoy_future *issued = manager && lock_in_step(manager, "a collective") ? issue(manager, collective) : NULL;
+convoy_status convoy_issue(convoy_manager *manager, const convoy_collective *collective,
+                           convoy_future **future) {
+    convoy_future *issued =
+        manager && lock_in_step(manager, "a collective") ? issue(manager, collective) : NULL;
     if (future)
         *future = issued;
     return manager ? manager_return(manager, issued ? CONVOY_OK : CONVOY_INVALID) : CONVOY_SYSTEM;
 }
 
-convoy_status convoy_allreduce(convoy_manager *manager, const convoy_tensor *input, const convoy_tensor *output,
-                               convoy_reduction reduction, convoy_future **future) {
-    return convoy_issue(manager, &(convoy_collective){CONVOY_ALLREDUCE, .input = input, output, reduction}, future);
+convoy_status convoy_allreduce(convoy_manager *manager, const convoy_tensor *input,
+                               const convoy_tensor *output, convoy_reduction reduction,
+                               convoy_future **future) {
+    return convoy_issue(manager, &(convoy_collective){CONVOY_ALLREDUCE, .input = input, output, reduction},
+                        future);
 }
 
 convoy_status convoy_broadcast(convoy_manager *manager, const convoy_tensor *tensor, uint32_t root,
                                convoy_future **future) {
-    return convoy_issue(manager, &(convoy_collective){CONVOY_BROADCAST, .input = tensor, tensor, .peer = root}, future);
+    return convoy_issue(
+        manager, &(convoy_collective){CONVOY_BROADCAST, .input = tensor, tensor, .peer = root}, future);
 }
 
-convoy_status convoy_allgather(convoy_manager *manager, const convoy_tensor *input, const convoy_tensor *output,
-                               convoy_future **future) {
+convoy_status convoy_allgather(convoy_manager *manager, const convoy_tensor *input,
+                               const convoy_tensor *output, convoy_future **future) {
     return convoy_issue(manager, &(convoy_collective){CONVOY_ALLGATHER, .input = input, output}, future);
 }
 
-convoy_status convoy_reduce_scatter(convoy_manager *manager, const convoy_tensor *input, const convoy_tensor *output,
-                                    convoy_reduction reduction, convoy_future **future) {
-    return convoy_issue(manager, &(convoy_collective){CONVOY_REDUCE_SCATTER, .input = input, output, reduction}, future);
+convoy_status convoy_reduce_scatter(convoy_manager *manager, const convoy_tensor *input,
+                                    const convoy_tensor *output, convoy_reduction reduction,
+                                    convoy_future **future) {
+    return convoy_issue(
+        manager, &(convoy_collective){CONVOY_REDUCE_SCATTER, .input = input, output, reduction}, future);
 }
 
-convoy_status convoy_alltoall(convoy_manager *manager, const convoy_tensor *input, const convoy_tensor *output,
-                              convoy_future **future) {
+convoy_status convoy_alltoall(convoy_manager *manager, const convoy_tensor *input,
+                              const convoy_tensor *output, convoy_future **future) {
     return convoy_issue(manager, &(convoy_collective){CONVOY_ALLTOALL, .input = input, output}, future);
 }
 
-convoy_status convoy_send(convoy_manager *manager, const convoy_tensor *input, uint32_t peer, convoy_future **future) {
+convoy_status convoy_send(convoy_manager *manager, const convoy_tensor *input, uint32_t peer,
+                          convoy_future **future) {
     return convoy_issue(manager, &(convoy_collective){CONVOY_SEND, .input = input, .peer = peer}, future);
 }
 
-convoy_status convoy_receive(convoy_manager *manager, const convoy_tensor *output, uint32_t peer, convoy_future **future) {
-    return convoy_issue(manager, &(convoy_collective){CONVOY_RECEIVE, .output = output, .peer = peer}, future);
+convoy_status convoy_receive(convoy_manager *manager, const convoy_tensor *output, uint32_t peer,
+                             convoy_future **future) {
+    return convoy_issue(manager, &(convoy_collective){CONVOY_RECEIVE, .output = output, .peer = peer},
+                        future);
 }
 
 static bool lock_before_mean(convoy_manager *manager, const char *call) {
@@ -112,7 +126,8 @@ convoy_status convoy_set_weight(convoy_manager *manager, double weight) {
     if (!manager)
         return CONVOY_SYSTEM;
     if (lock_before_mean(manager, "convoy_set_weight") && !(isfinite(weight) && weight >= 0))
-        manager_fail(manager, CONVOY_INVALID, "a weight must be a finite number and not negative, but it is %g", weight);
+        manager_fail(manager, CONVOY_INVALID,
+                     "a weight must be a finite number and not negative, but it is %g", weight);
     manager->weight = manager->step.batch_count ? weight : 0;
     manager->has_weight = true;
     return manager_return(manager, CONVOY_OK);
@@ -127,7 +142,8 @@ convoy_status convoy_skip_batch(convoy_manager *manager, uint64_t batch) {
     while (place < manager->step.batch_count && manager->step.batches[place] != batch)
         place++;
     if (place == manager->step.batch_count) {
-        manager_fail(manager, CONVOY_INVALID, "batch %" PRIu64 " was not dealt to this replica in this step", batch);
+        manager_fail(manager, CONVOY_INVALID, "batch %" PRIu64 " was not dealt to this replica in this step",
+                     batch);
     } else if (!manager->skipped[place]) {
         manager->skipped[place] = true;
         manager->weight -= !manager->has_weight;
@@ -141,7 +157,8 @@ convoy_status convoy_veto(convoy_manager *manager, const char *reason) {
         return CONVOY_SYSTEM;
     if (lock_in_step(manager, "convoy_veto")) {
         reason = reason && *reason ? reason : "no reason given";
-        manager_note(manager, CONVOY_LOG_WARNING, "vetoing step %" PRIu64 ": %s", manager->step.index, reason);
+        manager_note(manager, CONVOY_LOG_WARNING, "vetoing step %" PRIu64 ": %s", manager->step.index,
+                     reason);
         TEXT_COPY(manager->last_veto, reason);
         step_veto(&manager->core, reason);
     }

@@ -7,9 +7,10 @@
 
 enum {
     /* Waking a thread costs as much as a small collective, whose caller is likely to wait for it at once. So
-     * while collectives keep coming the thread looks by itself every millisecond, and is not woken for those. */
+     * while collectives keep coming the thread looks by itself every millisecond, and is not woken for those.
+     */
     DOZE_MS = 20,
-    WAKE_BYTES = 64 * KIB,
+    WAKE_BYTES = 4 * MIB,
     IDLE_MS = 60000,
 };
 
@@ -118,7 +119,8 @@ static convoy_status take_up_plan(struct lane *lane, struct error *error) {
     convoy_status status = CONVOY_OK;
     for (size_t channel = 0; channel < plan->channels && !status; channel++) {
         plan->memberships[channel].alarm = &lane->alarm;
-        status = lane->endpoint->backend->open(lane->endpoint, &plan->memberships[channel], &lane->groups[channel], error);
+        status = lane->endpoint->backend->open(lane->endpoint, &plan->memberships[channel],
+                                               &lane->groups[channel], error);
     }
     manager_lock(lane->manager);
     return status;
@@ -128,7 +130,8 @@ static void submit_what_fits(struct lane *lane, struct group *group) {
     for (; lane->submitted < lane->count; lane->submitted++) {
         struct collective *next = &lane->log[lane->submitted]->collective;
         if (lane->submitted > lane->completed &&
-            !(collective_is_pairwise(next) && collective_is_pairwise(&lane->log[lane->completed]->collective)))
+            !(collective_is_pairwise(next) &&
+              collective_is_pairwise(&lane->log[lane->completed]->collective)))
             return;
         group->backend->submit(group, next);
     }

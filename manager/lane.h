@@ -35,7 +35,7 @@ struct plan {
     char secret[SECRET_SIZE];
     struct plan_peer {
         char name[NAME_SIZE], address[BACKEND_ADDRESS_SIZE];
-    } *texts[CHANNELS];
+    } * texts[CHANNELS];
     struct peer *peers[CHANNELS];
 };
 

@@ -10,7 +10,8 @@ static void vote(convoy_manager *manager) {
     manager->voting = true;
     size_t channels = manager->config.settings.ranks > 1 ? CHANNELS : 1;
     for (size_t channel = 0; channel < channels; channel++)
-        issue_vote(&manager->across, channel, manager->votes[channel], manager->votes[channel + 1], VOTE_FLAGS);
+        issue_vote(&manager->across, channel, manager->votes[channel], manager->votes[channel + 1],
+                   VOTE_FLAGS);
 }
 
 static void forget_last_step(convoy_manager *manager) {
@@ -50,14 +51,16 @@ static void check_order_of_calls(convoy_manager *manager) {
         manager_fail(manager, CONVOY_INVALID, "step %" PRIu64 " was begun but convoy_commit was not called",
                      manager->step.index);
     else if (manager->control && state_is_empty(&manager->state))
-        manager_fail(manager, CONVOY_INVALID, "no state is tracked, so replicas could not be made equal; call convoy_track");
+        manager_fail(manager, CONVOY_INVALID,
+                     "no state is tracked, so replicas could not be made equal; call convoy_track");
     else if (!manager->state.sealed && state_seal(&manager->state, &error))
         manager_fail(manager, error.status, "%s", error.text);
     else if (atomic_load(&manager->cancelled))
         manager_fail(manager, CONVOY_CANCELLED, "convoy_cancel was called");
 }
 
-/* The lighthouse lets a replica go once the others can spare it. If it cannot be asked, a leave does not wait. */
+/* The lighthouse lets a replica go once the others can spare it. If it cannot be asked, a leave does not
+ * wait. */
 static bool has_turn(convoy_manager *manager, void *out) {
     enum step_turn *turn = out;
     struct step_core *core = &manager->core;
@@ -77,9 +80,11 @@ static convoy_status end_loop(convoy_manager *manager) {
     manager_settle(manager);
     manager->in_step = false;
     if (!manager->told_end && end == CONVOY_LATE)
-        manager_note(manager, CONVOY_LOG_WARNING, "the run has finished without this replica; there is nothing left to do");
+        manager_note(manager, CONVOY_LOG_WARNING,
+                     "the run has finished without this replica; there is nothing left to do");
     if (!manager->told_end && end == CONVOY_LEFT)
-        manager_note(manager, CONVOY_LOG_INFO, "left the job after %" PRIu64 " steps", manager->core.tag.steps);
+        manager_note(manager, CONVOY_LOG_INFO, "left the job after %" PRIu64 " steps",
+                     manager->core.tag.steps);
     manager->told_end |= !is_error(end);
     return manager_return(manager, end);
 }
@@ -92,7 +97,8 @@ convoy_status convoy_next_step(convoy_manager *manager, convoy_step *step) {
     time_last_step(manager);
     for (uint64_t began_ms = clock_ms();;) {
         enum step_turn turn = TURN_WAIT;
-        manager_wait(manager, &(struct wait){has_turn, &turn, &manager->across, "a quorum", .since_ms = began_ms});
+        manager_wait(manager,
+                     &(struct wait){has_turn, &turn, &manager->across, "a quorum", .since_ms = began_ms});
         if (turn == TURN_END)
             return end_loop(manager);
         if (turn == TURN_PREPARE)
@@ -134,9 +140,10 @@ static void count_outcome(convoy_manager *manager, convoy_status outcome) {
     if (outcome == CONVOY_OK)
         manager->last_veto[0] = '\0';
     else if (manager->retries >= manager->config.max_discards)
-        manager_fail(manager, CONVOY_FAILED, "step %" PRIu64 " was discarded %u times in a row (max_discards)%s%s",
-                     manager->step.index, manager->retries, *manager->last_veto ? "; this replica vetoed it: " : "",
-                     manager->last_veto);
+        manager_fail(manager, CONVOY_FAILED,
+                     "step %" PRIu64 " was discarded %u times in a row (max_discards)%s%s",
+                     manager->step.index, manager->retries,
+                     *manager->last_veto ? "; this replica vetoed it: " : "", manager->last_veto);
     else if (!manager->core.end)
         manager_note(manager, CONVOY_LOG_INFO, "step %" PRIu64 " was discarded", manager->step.index);
 }
@@ -150,7 +157,8 @@ convoy_status convoy_commit(convoy_manager *manager) {
         return manager_return(manager, CONVOY_INVALID);
     }
     if (manager_wait(manager, &(struct wait){inside_is_drained, NULL, &manager->inside, "the other ranks"}) &&
-        manager_wait(manager, &(struct wait){across_is_drained, NULL, &manager->across, "the step's collectives"}) &&
+        manager_wait(manager,
+                     &(struct wait){across_is_drained, NULL, &manager->across, "the step's collectives"}) &&
         step_is_undecided(&manager->core)) {
         vote(manager);
         manager_wait(manager, &(struct wait){is_decided, NULL, &manager->across, "the vote"});

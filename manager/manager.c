@@ -94,7 +94,8 @@ convoy_status manager_listen(convoy_manager *manager, const struct address *host
 
 static convoy_status start(convoy_manager *manager, const convoy_options *options, struct error *error) {
     struct config *config = &manager->config;
-    if (config_load(options, config, &manager->logger, error) || step_init(&manager->core, &config->settings, error))
+    if (config_load(options, config, &manager->logger, error) ||
+        step_init(&manager->core, &config->settings, error))
         return error->status;
     manager->skipped = calloc(MAX(config->settings.batches_per_step, 1), sizeof *manager->skipped);
     if (!manager->skipped)
@@ -171,17 +172,20 @@ const char *convoy_error(convoy_manager *manager) {
 }
 
 /* The state is the training thread's, so these take the lock only to report. */
-static convoy_status report_state_call(convoy_manager *manager, convoy_status status, const struct error *error) {
+static convoy_status report_state_call(convoy_manager *manager, convoy_status status,
+                                       const struct error *error) {
     manager_lock(manager);
     if (status)
         manager_fail(manager, status, "%s", error->text);
     return manager_return(manager, status);
 }
 
-static convoy_status track(convoy_manager *manager, const char *name, const convoy_tensor *tensor, bool local) {
+static convoy_status track(convoy_manager *manager, const char *name, const convoy_tensor *tensor,
+                           bool local) {
     struct error error;
-    return manager ? report_state_call(manager, state_track(&manager->state, name, tensor, local, &error), &error)
-                   : CONVOY_SYSTEM;
+    return manager
+               ? report_state_call(manager, state_track(&manager->state, name, tensor, local, &error), &error)
+               : CONVOY_SYSTEM;
 }
 
 convoy_status convoy_track(convoy_manager *manager, const char *name, const convoy_tensor *tensor) {
@@ -192,9 +196,11 @@ convoy_status convoy_track_local(convoy_manager *manager, const char *name, cons
     return track(manager, name, tensor, true);
 }
 
-convoy_status convoy_track_callbacks(convoy_manager *manager, const char *name, const convoy_state_callbacks *callbacks) {
+convoy_status convoy_track_callbacks(convoy_manager *manager, const char *name,
+                                     const convoy_state_callbacks *callbacks) {
     struct error error;
-    return manager ? report_state_call(manager, state_track_callbacks(&manager->state, name, callbacks, &error), &error)
+    return manager ? report_state_call(
+                         manager, state_track_callbacks(&manager->state, name, callbacks, &error), &error)
                    : CONVOY_SYSTEM;
 }
 
@@ -202,7 +208,8 @@ convoy_status convoy_state_hash(convoy_manager *manager, uint64_t *hash) {
     struct error error;
     if (!manager)
         return CONVOY_SYSTEM;
-    return state_hash(&manager->state, hash, &error) ? report_state_call(manager, error.status, &error) : CONVOY_OK;
+    return state_hash(&manager->state, hash, &error) ? report_state_call(manager, error.status, &error)
+                                                     : CONVOY_OK;
 }
 
 void convoy_leave(convoy_manager *manager) {

@@ -38,7 +38,7 @@ struct convoy_manager {
     struct step_core core;
     struct lane across, inside;
     bool report_due, heartbeat_due;
-    bool told_end; /* The training loop has been given core.end. */
+    bool told_end;        /* The training loop has been given core.end. */
     uint64_t progress_ms; /* When a heal that the loop may be waiting for last moved. */
     uint64_t started_us;  /* When the last Start came. */
     uint8_t agreement[2]; /* Whether this rank, and any rank, failed to prepare. */
@@ -47,7 +47,7 @@ struct convoy_manager {
     bool in_step, voting, result_read, has_mean, has_weight;
     convoy_step step;
     double weight;
-    bool *skipped; /* By place in its batches. */
+    bool *skipped;                           /* By place in its batches. */
     uint8_t votes[CHANNELS + 1][VOTE_FLAGS]; /* Ours, then the result after each channel. */
 
     /* For heartbeats. */
@@ -111,8 +111,10 @@ bool future_await(convoy_future *future, uint64_t deadline_ms);
 /* Runs a continuation that is due, if there is one. */
 bool future_continue_next(struct lane *lane);
 
-/* issue.c. Appends a maximum of `count` flags that is Convoy's own. Returns NULL after failing the manager. */
-convoy_future *issue_vote(struct lane *lane, enum channel channel, const uint8_t *flags, uint8_t *result, size_t count);
+/* issue.c. Appends a maximum of `count` flags that is Convoy's own. Returns NULL after failing the manager.
+ */
+convoy_future *issue_vote(struct lane *lane, enum channel channel, const uint8_t *flags, uint8_t *result,
+                          size_t count);
 
 /* heal.c */
 

@@ -16,7 +16,8 @@ static convoy_status read_number(const char *variable, uint32_t *value, struct e
     const char *text = text_option(NULL, variable);
     uint64_t number = *value;
     if (text && (!text_to_number(text, &number) || number > UINT32_MAX))
-        return fail(error, CONVOY_INVALID, "%s is \"%s\"; it must be a whole number below 2^32", variable, text);
+        return fail(error, CONVOY_INVALID, "%s is \"%s\"; it must be a whole number below 2^32", variable,
+                    text);
     *value = (uint32_t)number;
     return CONVOY_OK;
 }
@@ -31,7 +32,8 @@ static convoy_status load_numbers(const convoy_options *options, struct config *
         NUMBER(batches_per_step, BATCHES_PER_STEP, settings, 0, 0, MAX_BATCHES_PER_STEP),
         NUMBER(min_replicas, MIN_REPLICAS, settings, 1, 1, MAX_REPLICAS),
         NUMBER(max_replicas, MAX_REPLICAS, settings, 0, 0, MAX_REPLICAS),
-        NUMBER(heartbeat_timeout_ms, HEARTBEAT_TIMEOUT_MS, settings, 2000, MIN_HEARTBEAT_TIMEOUT_MS, UINT32_MAX),
+        NUMBER(heartbeat_timeout_ms, HEARTBEAT_TIMEOUT_MS, settings, 2000, MIN_HEARTBEAT_TIMEOUT_MS,
+               UINT32_MAX),
         NUMBER(stall_timeout_ms, STALL_TIMEOUT_MS, settings, 60000, 1, UINT32_MAX),
         NUMBER(start_replicas, START_REPLICAS, config, 1, 1, MAX_REPLICAS),
         NUMBER(max_discards, MAX_DISCARDS, config, 50, 1, UINT32_MAX),
@@ -54,58 +56,68 @@ static convoy_status load_numbers(const convoy_options *options, struct config *
 static convoy_status check_together(const struct config *config, struct error *error) {
     const Wire__Settings *settings = &config->settings;
     if (settings->max_replicas && settings->max_replicas < settings->min_replicas)
-        return fail(error, CONVOY_INVALID, "max_replicas (%u) is below min_replicas (%u)", settings->max_replicas,
-                    settings->min_replicas);
+        return fail(error, CONVOY_INVALID, "max_replicas (%u) is below min_replicas (%u)",
+                    settings->max_replicas, settings->min_replicas);
     if (settings->stall_timeout_ms < settings->heartbeat_timeout_ms)
         return fail(error, CONVOY_INVALID, "stall_timeout_ms (%u) is below heartbeat_timeout_ms (%u)",
                     settings->stall_timeout_ms, settings->heartbeat_timeout_ms);
     if (config->timeout_ms <= settings->stall_timeout_ms)
-        return fail(error, CONVOY_INVALID,
-                    "timeout_ms (%u) must be above stall_timeout_ms (%u), or one stuck replica ends all the others",
-                    config->timeout_ms, settings->stall_timeout_ms);
+        return fail(
+            error, CONVOY_INVALID,
+            "timeout_ms (%u) must be above stall_timeout_ms (%u), or one stuck replica ends all the others",
+            config->timeout_ms, settings->stall_timeout_ms);
     if (!*config->lighthouse && (settings->min_replicas > 1 || settings->ranks > 1))
-        return fail(error, CONVOY_INVALID, "min_replicas (%u) and ranks (%u) must be 1 without a lighthouse; set CONVOY_LIGHTHOUSE",
+        return fail(error, CONVOY_INVALID,
+                    "min_replicas (%u) and ranks (%u) must be 1 without a lighthouse; set CONVOY_LIGHTHOUSE",
                     settings->min_replicas, settings->ranks);
     return CONVOY_OK;
 }
 
 static convoy_status load_rank(const convoy_options *options, struct config *config, struct error *error) {
-    static const char *const launchers[][2] = {{"RANK", "WORLD_SIZE"}, {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"}};
+    static const char *const launchers[][2] = {{"RANK", "WORLD_SIZE"},
+                                               {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"}};
     uint32_t rank = options->rank, ranks = options->ranks;
     for (size_t i = 0; !ranks && i < LENGTH(launchers); i++)
-        if (read_number(launchers[i][1], &ranks, error) || (ranks && read_number(launchers[i][0], &rank, error)))
+        if (read_number(launchers[i][1], &ranks, error) ||
+            (ranks && read_number(launchers[i][0], &rank, error)))
             return error->status;
     config->rank = rank;
     config->settings.ranks = ranks = MAX(ranks, 1);
     if (rank >= ranks || ranks > MAX_RANKS)
-        return fail(error, CONVOY_INVALID, "rank is %u and ranks is %u; rank must be below ranks, which is at most %d",
-                    rank, ranks, MAX_RANKS);
+        return fail(error, CONVOY_INVALID,
+                    "rank is %u and ranks is %u; rank must be below ranks, which is at most %d", rank, ranks,
+                    MAX_RANKS);
     return CONVOY_OK;
 }
 
-static convoy_status copy_text(const char *what, const char *text, char *out, size_t size, struct error *error) {
+static convoy_status copy_text(const char *what, const char *text, char *out, size_t size,
+                               struct error *error) {
     if (text && !text_is_name(text, size))
-        return fail(error, CONVOY_INVALID, "%s is \"%s\"; it must be printable UTF-8 of at most %zu bytes", what, text,
-                    size - 1);
+        return fail(error, CONVOY_INVALID, "%s is \"%s\"; it must be printable UTF-8 of at most %zu bytes",
+                    what, text, size - 1);
     text_format(out, size, "%s", text ? text : "");
     return CONVOY_OK;
 }
 
 static convoy_status load_names(const convoy_options *options, struct config *config, struct error *error) {
-    const char *job = text_option(options->job, "CONVOY_JOB"), *backend = text_option(options->backend, "CONVOY_BACKEND");
+    const char *job = text_option(options->job, "CONVOY_JOB"),
+               *backend = text_option(options->backend, "CONVOY_BACKEND");
     if (copy_text("lighthouse", text_option(options->lighthouse, "CONVOY_LIGHTHOUSE"), config->lighthouse,
                   sizeof config->lighthouse, error) ||
-        copy_text("host", text_option(options->host, "CONVOY_HOST"), config->host, sizeof config->host, error) ||
+        copy_text("host", text_option(options->host, "CONVOY_HOST"), config->host, sizeof config->host,
+                  error) ||
         copy_text("job", job ? job : "default", config->job, sizeof config->job, error) ||
-        copy_text("replica", text_option(options->replica, "CONVOY_REPLICA"), config->replica, sizeof config->replica, error) ||
+        copy_text("replica", text_option(options->replica, "CONVOY_REPLICA"), config->replica,
+                  sizeof config->replica, error) ||
         backend_find(backend ? backend : "socket", &config->backend, error))
         return error->status;
     config->settings.backend = config->backend->name;
     if (*config->replica && !*config->lighthouse)
-        return fail(error, CONVOY_INVALID, "replica %s has no lighthouse; set CONVOY_LIGHTHOUSE to its host:port",
-                    config->replica);
+        return fail(error, CONVOY_INVALID,
+                    "replica %s has no lighthouse; set CONVOY_LIGHTHOUSE to its host:port", config->replica);
     if (!*config->replica && *config->lighthouse && config->settings.ranks > 1)
-        return fail(error, CONVOY_INVALID, "the %u ranks of a replica need a name in common; set CONVOY_REPLICA",
+        return fail(error, CONVOY_INVALID,
+                    "the %u ranks of a replica need a name in common; set CONVOY_REPLICA",
                     config->settings.ranks);
     if (!*config->replica)
         text_process_name(config->replica);
@@ -117,11 +129,13 @@ static convoy_status copy_options(const convoy_options *given, convoy_options *o
     if (!given)
         return CONVOY_OK;
     if (given->size < offsetof(convoy_options, log_context) + sizeof(void *))
-        return fail(error, CONVOY_INVALID, "options.size is %zu; set it to sizeof(convoy_options)", given->size);
+        return fail(error, CONVOY_INVALID, "options.size is %zu; set it to sizeof(convoy_options)",
+                    given->size);
     memcpy(options, given, MIN(given->size, sizeof *options));
     for (size_t i = sizeof *options; i < given->size; i++)
         if (((const char *)given)[i])
-            return fail(error, CONVOY_INVALID, "an option is set that Convoy " CONVOY_VERSION " does not have");
+            return fail(error, CONVOY_INVALID,
+                        "an option is set that Convoy " CONVOY_VERSION " does not have");
     return CONVOY_OK;
 }
 
@@ -129,7 +143,8 @@ convoy_status config_load(const convoy_options *given, struct config *config, st
                           struct error *error) {
     convoy_options options = {0};
     convoy_status status = copy_options(given, &options, error);
-    *logger = (struct logger){MIN(options.log_level, CONVOY_LOG_ERROR), options.log, options.log_context, "convoy"};
+    *logger =
+        (struct logger){MIN(options.log_level, CONVOY_LOG_ERROR), options.log, options.log_context, "convoy"};
     wire__settings__init(&config->settings);
     config->settings.steps = options.steps;
     if (status || (!logger->level && log_level_from_environment(&logger->level, error)) ||

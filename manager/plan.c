@@ -13,7 +13,8 @@ bool plan_add_group(struct plan *plan, uint64_t id, uint32_t self, uint32_t size
     size_t channel = plan->channels++;
     plan->texts[channel] = calloc(size, sizeof *plan->texts[channel]);
     plan->peers[channel] = calloc(size, sizeof *plan->peers[channel]);
-    plan->memberships[channel] = (struct membership){id, plan->secret, self, size, plan->peers[channel], link_timeout_ms};
+    plan->memberships[channel] =
+        (struct membership){id, plan->secret, self, size, plan->peers[channel], link_timeout_ms};
     return plan->texts[channel] && plan->peers[channel];
 }
 

@@ -16,13 +16,14 @@ static void list_free(convoy_state *list) {
 static convoy_status check_name(const char *prefix, const char *name, struct error *error) {
     if (text_is_name(name, TENSOR_NAME_SIZE - strlen(prefix)) && strcmp(name, "__metadata__") != 0)
         return CONVOY_OK;
-    return fail(error, CONVOY_INVALID,
-                "\"%s%.80s\" cannot name state: use 1 to 1,024 bytes of printable UTF-8, and not __metadata__", prefix,
-                name ? name : "");
+    return fail(
+        error, CONVOY_INVALID,
+        "\"%s%.80s\" cannot name state: use 1 to 1,024 bytes of printable UTF-8, and not __metadata__",
+        prefix, name ? name : "");
 }
 
-static convoy_status list_add(convoy_state *list, const char *prefix, const char *name, const convoy_tensor *tensor,
-                              struct error *error) {
+static convoy_status list_add(convoy_state *list, const char *prefix, const char *name,
+                              const convoy_tensor *tensor, struct error *error) {
     char *whole = NULL;
     if (check_name(prefix, name, error) || tensor_check(tensor, name, error))
         return error->status;
@@ -34,7 +35,8 @@ static convoy_status list_add(convoy_state *list, const char *prefix, const char
 }
 
 convoy_status convoy_state_put(convoy_state *state, const char *name, const convoy_tensor *tensor) {
-    return state->error.status ? state->error.status : list_add(state, state->prefix, name, tensor, &state->error);
+    return state->error.status ? state->error.status
+                               : list_add(state, state->prefix, name, tensor, &state->error);
 }
 
 size_t convoy_state_count(const convoy_state *state) {
@@ -56,12 +58,14 @@ const convoy_tensor *convoy_state_find(const convoy_state *state, const char *na
 }
 
 static convoy_status check_unsealed(const struct state *state, struct error *error) {
-    return state->sealed ? fail(error, CONVOY_INVALID, "track all state before the first convoy_next_step") : CONVOY_OK;
+    return state->sealed ? fail(error, CONVOY_INVALID, "track all state before the first convoy_next_step")
+                         : CONVOY_OK;
 }
 
 convoy_status state_track(struct state *state, const char *name, const convoy_tensor *tensor, bool local,
                           struct error *error) {
-    return check_unsealed(state, error) ? error->status : list_add(&state->tracked[local], "", name, tensor, error);
+    return check_unsealed(state, error) ? error->status
+                                        : list_add(&state->tracked[local], "", name, tensor, error);
 }
 
 static bool starts_with(const char *text, const char *prefix) {
@@ -75,21 +79,23 @@ static const struct state_provider *provider_of(const struct state *state, const
     return NULL;
 }
 
-convoy_status state_track_callbacks(struct state *state, const char *name, const convoy_state_callbacks *callbacks,
-                                    struct error *error) {
+convoy_status state_track_callbacks(struct state *state, const char *name,
+                                    const convoy_state_callbacks *callbacks, struct error *error) {
     char *prefix = NULL;
     if (check_unsealed(state, error) || check_name("", name, error))
         return error->status;
     if (!callbacks || !callbacks->save || !callbacks->load)
         return fail(error, CONVOY_INVALID, "\"%s\" needs both a save and a load callback", name);
-    if (!array_reserve(&state->providers, &state->provider_capacity, state->provider_count + 1, sizeof *state->providers) ||
+    if (!array_reserve(&state->providers, &state->provider_capacity, state->provider_count + 1,
+                       sizeof *state->providers) ||
         asprintf(&prefix, "%s/", name) < 0)
         return fail_memory(error);
     state->providers[state->provider_count++] = (struct state_provider){prefix, *callbacks};
     for (size_t i = 0; i + 1 < state->provider_count; i++)
-        if (starts_with(prefix, state->providers[i].prefix) || starts_with(state->providers[i].prefix, prefix))
-            return fail(error, CONVOY_INVALID, "the callbacks for %s and for %s would save the same names", prefix,
-                        state->providers[i].prefix);
+        if (starts_with(prefix, state->providers[i].prefix) ||
+            starts_with(state->providers[i].prefix, prefix))
+            return fail(error, CONVOY_INVALID, "the callbacks for %s and for %s would save the same names",
+                        prefix, state->providers[i].prefix);
     return CONVOY_OK;
 }
 
@@ -150,14 +156,16 @@ static convoy_status take_inventory(const struct state *state, bool local_too, s
     for (size_t i = 0; i < state->provider_count; i++) {
         const convoy_state_callbacks *callbacks = &state->providers[i].callbacks;
         saved->prefix = state->providers[i].prefix;
-        convoy_status status = callbacks->local && !local_too ? CONVOY_OK : callbacks->save(callbacks->context, saved);
+        convoy_status status =
+            callbacks->local && !local_too ? CONVOY_OK : callbacks->save(callbacks->context, saved);
         if (saved->error.status)
             return fail(error, saved->error.status, "%s", saved->error.text);
         if (status)
             return fail(error, CONVOY_FAILED, "the save callback for %s failed", saved->prefix);
     }
     const convoy_state *lists[] = {&state->tracked[REPLICATED], saved, &state->tracked[LOCAL]};
-    inventory->tensors = calloc(lists[0]->count + lists[1]->count + lists[2]->count + 1, sizeof *inventory->tensors);
+    inventory->tensors =
+        calloc(lists[0]->count + lists[1]->count + lists[2]->count + 1, sizeof *inventory->tensors);
     if (!inventory->tensors)
         return fail_memory(error);
     for (size_t list = 0; list < LENGTH(lists) - !local_too; list++)
@@ -179,8 +187,8 @@ convoy_status state_hash(const struct state *state, uint64_t *hash, struct error
     return status;
 }
 
-convoy_status state_snapshot(const struct state *state, const struct position *position, struct snapshot **snapshot,
-                             struct error *error) {
+convoy_status state_snapshot(const struct state *state, const struct position *position,
+                             struct snapshot **snapshot, struct error *error) {
     struct inventory inventory = {0};
     convoy_status status = take_inventory(state, true, &inventory, error);
     if (!status)
@@ -197,13 +205,14 @@ convoy_status state_match(const struct state *state, const struct snapshot *snap
             const struct named_tensor *entry = &state->tracked[local].tensors[i];
             const convoy_tensor *found = tensors_find(snapshot->tensors, snapshot->tensor_count, entry->name);
             if (!found || !tensor_alike(found, &entry->tensor))
-                return fail(error, CONVOY_MISMATCH, "%s tracks \"%s\" as %s, but %s has %s", ours, entry->name,
-                            tensor_describe(&entry->tensor, our_shape), theirs,
+                return fail(error, CONVOY_MISMATCH, "%s tracks \"%s\" as %s, but %s has %s", ours,
+                            entry->name, tensor_describe(&entry->tensor, our_shape), theirs,
                             found ? tensor_describe(found, their_shape) : "no such tensor");
         }
     for (size_t i = 0; i < snapshot->tensor_count; i++) {
         const char *name = snapshot->tensors[i].name;
-        if (!find_tracked(state, REPLICATED, name) && !find_tracked(state, LOCAL, name) && !provider_of(state, name))
+        if (!find_tracked(state, REPLICATED, name) && !find_tracked(state, LOCAL, name) &&
+            !provider_of(state, name))
             return fail(error, CONVOY_MISMATCH, "%s has \"%s\" as %s, but %s does not track it", theirs, name,
                         tensor_describe(&snapshot->tensors[i].tensor, their_shape), ours);
     }
@@ -212,7 +221,8 @@ convoy_status state_match(const struct state *state, const struct snapshot *snap
 
 static convoy_status load_provider(const struct state_provider *provider, const struct snapshot *snapshot,
                                    struct error *error) {
-    size_t first = tensors_lower_bound(snapshot->tensors, snapshot->tensor_count, provider->prefix), end = first;
+    size_t first = tensors_lower_bound(snapshot->tensors, snapshot->tensor_count, provider->prefix),
+           end = first;
     while (end < snapshot->tensor_count && starts_with(snapshot->tensors[end].name, provider->prefix))
         end++;
     convoy_state view = {snapshot->tensors + first, end - first, .prefix = provider->prefix};

@@ -27,16 +27,16 @@ struct state {
 
 convoy_status state_track(struct state *state, const char *name, const convoy_tensor *tensor, bool local,
                           struct error *error);
-convoy_status state_track_callbacks(struct state *state, const char *name, const convoy_state_callbacks *callbacks,
-                                    struct error *error);
+convoy_status state_track_callbacks(struct state *state, const char *name,
+                                    const convoy_state_callbacks *callbacks, struct error *error);
 bool state_is_empty(const struct state *state);
 /* Ends tracking, and checks that no names clash. */
 convoy_status state_seal(struct state *state, struct error *error);
 void state_free(struct state *state);
 
 convoy_status state_hash(const struct state *state, uint64_t *hash, struct error *error);
-convoy_status state_snapshot(const struct state *state, const struct position *position, struct snapshot **snapshot,
-                             struct error *error);
+convoy_status state_snapshot(const struct state *state, const struct position *position,
+                             struct snapshot **snapshot, struct error *error);
 
 /* Whether the snapshot is of the same model. `ours` and `theirs` name the two sides in the message. */
 convoy_status state_match(const struct state *state, const struct snapshot *snapshot, const char *ours,

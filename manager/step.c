@@ -92,7 +92,8 @@ static void begin(struct step_core *core, uint64_t step, enum step_stage stage) 
         if (!is_spare && !(member->idle && stage == STAGE_UNPREPARED))
             roster->seats[roster->count++] = (struct seat){.id = member->id};
     }
-    roster->batches = settings->batches_per_step && roster->count ? settings->batches_per_step : roster->count;
+    roster->batches =
+        settings->batches_per_step && roster->count ? settings->batches_per_step : roster->count;
 }
 
 static void decide(struct step_core *core, convoy_status outcome) {
@@ -107,7 +108,8 @@ static void commit(struct step_core *core) {
     core->contributors = 0;
     for (uint32_t seat = 0; seat < core->roster.count; seat++)
         core->contributors += !core->roster.seats[seat].lost && deal_share_size(&core->roster, seat);
-    core->tag = (struct tag){core->tag.run, core->step + 1, core->quorum->id, core->tag.batches + core->used_count};
+    core->tag =
+        (struct tag){core->tag.run, core->step + 1, core->quorum->id, core->tag.batches + core->used_count};
     decide(core, CONVOY_OK);
 }
 
@@ -117,7 +119,8 @@ static bool shrink_roster(struct step_core *core) {
     size_t next = 0; /* Seats and members are in the same order. */
     for (uint32_t seat = 0; seat < core->roster.count; seat++) {
         size_t found = next;
-        while (found < core->quorum->n_members && core->quorum->members[found]->id != core->roster.seats[seat].id)
+        while (found < core->quorum->n_members &&
+               core->quorum->members[found]->id != core->roster.seats[seat].id)
             found++;
         core->roster.seats[seat].lost = found == core->quorum->n_members;
         if (!core->roster.seats[seat].lost) {
@@ -172,12 +175,14 @@ void step_order(struct step_core *core, Wire__Order *order) {
         take_start(core, order);
     } else if (kind == WIRE__ORDER__BODY_VERDICT && core->phase == WIRE__PHASE__PHASE_STOPPED) {
         take_verdict(core, order->verdict);
-    } else if (kind == WIRE__ORDER__BODY_REGROUP && core->quorum && order->regroup->quorum == core->quorum->id) {
+    } else if (kind == WIRE__ORDER__BODY_REGROUP && core->quorum &&
+               order->regroup->quorum == core->quorum->id) {
         core->boundary_wanted = true;
         if (order->regroup->now)
             halt(core);
     } else if (kind == WIRE__ORDER__BODY_END) {
-        step_quit(core, tag_equal(core->tag, tag_from_wire(order->end->tag)) ? CONVOY_FINISHED : CONVOY_LATE, "");
+        step_quit(core, tag_equal(core->tag, tag_from_wire(order->end->tag)) ? CONVOY_FINISHED : CONVOY_LATE,
+                  "");
     } else if (kind == WIRE__ORDER__BODY_DISMISSAL) {
         step_quit(core, (convoy_status)order->dismissal->status, order->dismissal->text);
     }

@@ -88,7 +88,8 @@ void step_order(struct step_core *core, Wire__Order *order);
 
 enum step_turn {
     TURN_WAIT,
-    TURN_PREPARE, /* Serve or heal as `start` says, agree with the other ranks, then call one of the next two. */
+    TURN_PREPARE, /* Serve or heal as `start` says, agree with the other ranks, then call one of the next two.
+                   */
     TURN_ENTER,
     TURN_CLOSE, /* Vote once more, so that nobody exits before all have committed the last step. */
     TURN_END,

@@ -8,7 +8,8 @@ static convoy_status look_up(const char *host, int flags, struct address_list *l
     struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = flags}, *found = NULL;
     int code = getaddrinfo(host, NULL, &hints, &found);
     if (code)
-        return fail(error, CONVOY_UNREACHABLE, "cannot resolve the host name \"%s\": %s", host, gai_strerror(code));
+        return fail(error, CONVOY_UNREACHABLE, "cannot resolve the host name \"%s\": %s", host,
+                    gai_strerror(code));
     *list = (struct address_list){0};
     for (const struct addrinfo *at = found; at && list->count < ADDRESS_CHOICES; at = at->ai_next) {
         struct address *address = &list->items[list->count++];
@@ -27,9 +28,11 @@ static convoy_status split_and_look_up(const char *text, int flags, struct addre
     char host[NI_MAXHOST];
     snprintf(host, sizeof host, "%.*s", (int)(bracketed ? length - 2 : length), start + bracketed);
     uint64_t port = 0;
-    if (!length || !text_to_number(colon + 1, &port) || port > UINT16_MAX || (!bracketed && strpbrk(host, ":/")))
+    if (!length || !text_to_number(colon + 1, &port) || port > UINT16_MAX ||
+        (!bracketed && strpbrk(host, ":/")))
         return fail(error, CONVOY_INVALID,
-                    "\"%s\" is not an address; write host:port or [IPv6]:port, such as 127.0.0.1:29510", text);
+                    "\"%s\" is not an address; write host:port or [IPv6]:port, such as 127.0.0.1:29510",
+                    text);
     if (look_up(host, flags, list, error))
         return error->status;
     for (size_t i = 0; i < list->count; i++)
@@ -59,7 +62,8 @@ convoy_status address_parse(const char *text, struct address *address, struct er
 
 const char *address_format(const struct address *address, char out[ADDRESS_TEXT_SIZE]) {
     char host[64] = "?", port[8] = "?";
-    getnameinfo(&address->any, address->size, host, sizeof host, port, sizeof port, NI_NUMERICHOST | NI_NUMERICSERV);
+    getnameinfo(&address->any, address->size, host, sizeof host, port, sizeof port,
+                NI_NUMERICHOST | NI_NUMERICSERV);
     snprintf(out, ADDRESS_TEXT_SIZE, address->any.sa_family == AF_INET6 ? "[%s]:%s" : "%s:%s", host, port);
     return out;
 }
@@ -77,7 +81,8 @@ bool address_is_wildcard(const struct address *address) {
 static struct sockaddr_in6 as_v6(const struct address *address) {
     if (address->any.sa_family == AF_INET6)
         return address->v6;
-    struct sockaddr_in6 mapped = {.sin6_port = address->v4.sin_port, .sin6_addr.s6_addr = {[10] = 0xff, 0xff}};
+    struct sockaddr_in6 mapped = {.sin6_port = address->v4.sin_port,
+                                  .sin6_addr.s6_addr = {[10] = 0xff, 0xff}};
     memcpy(&mapped.sin6_addr.s6_addr[12], &address->v4.sin_addr, 4);
     return mapped;
 }

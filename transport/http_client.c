@@ -48,7 +48,8 @@ static void initialise_curl(void) {
     curl_global_init(CURL_GLOBAL_NOTHING);
 }
 
-convoy_status http_client_create(const struct http_source *source, struct http_client **created, struct error *error) {
+convoy_status http_client_create(const struct http_source *source, struct http_client **created,
+                                 struct error *error) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, initialise_curl);
     struct http_client *client = *created = calloc(1, sizeof *client);
@@ -125,6 +126,7 @@ convoy_status http_get_range(struct http_client *client, size_t offset, size_t s
         return fail(error, CONVOY_UNREACHABLE, "the transfer of bytes %s failed: %s", range,
                     *client->cause ? client->cause : curl_easy_strerror(code));
     if (client->missing)
-        return fail(error, CONVOY_CORRUPT, "the body for bytes %s is %zu bytes short", range, client->missing);
+        return fail(error, CONVOY_CORRUPT, "the body for bytes %s is %zu bytes short", range,
+                    client->missing);
     return CONVOY_OK;
 }

@@ -17,7 +17,8 @@ struct http_source {
 };
 
 /* `source` must outlive the client. */
-convoy_status http_client_create(const struct http_source *source, struct http_client **client, struct error *error);
+convoy_status http_client_create(const struct http_source *source, struct http_client **client,
+                                 struct error *error);
 void http_client_destroy(struct http_client *client);
 
 /* Fills `buffer` with exactly `size` bytes from `offset`. Returns CONVOY_PENDING if the server says to come

@@ -62,10 +62,11 @@ static enum MHD_Result send_reply(struct MHD_Connection *connection, struct http
     return result;
 }
 
-static enum MHD_Result answer(void *context, struct MHD_Connection *connection, const char *path,
-                              const char *method, const char *version, const char *upload,
-                              size_t *upload_size, /* NOLINT(readability-non-const-parameter): the library's type */
-                              void **seen) {
+static enum MHD_Result
+answer(void *context, struct MHD_Connection *connection, const char *path, const char *method,
+       const char *version, const char *upload,
+       size_t *upload_size, /* NOLINT(readability-non-const-parameter): the library's type */
+       void **seen) {
     (void)version, (void)upload;
     struct http_server *server = context;
     if (*upload_size)
@@ -77,7 +78,8 @@ static enum MHD_Result answer(void *context, struct MHD_Connection *connection, 
         return MHD_YES;
     }
     const char *credentials = MHD_lookup_connection_value(connection, MHD_HEADER_KIND, "Authorization");
-    struct http_request request = {path, credentials && !strncasecmp(credentials, "Bearer ", 7) ? credentials + 7 : ""};
+    struct http_request request = {
+        path, credentials && !strncasecmp(credentials, "Bearer ", 7) ? credentials + 7 : ""};
     return send_reply(connection, server->handler(server->context, &request));
 }
 

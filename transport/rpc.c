@@ -16,7 +16,7 @@
 
 #define METHOD "/convoy.Lighthouse/Attend"
 #define PROOF_KEY "convoy-proof"
-#define NUMBER_ARGUMENT(name, number) \
+#define NUMBER_ARGUMENT(name, number)                                                                        \
     { GRPC_ARG_INTEGER, name, .value.integer = (number) }
 
 enum { REQUEST_LIMIT = 64 * KIB, ORDER_LIMIT = 64 * MIB, QUEUE_LIMIT = 1024, KEEPALIVE_MS = 60000 };
@@ -199,8 +199,9 @@ struct rpc_stream *rpc_connect(struct rpc_loop *loop, const struct address *addr
     stream->proof.value = grpc_slice_from_static_string(loop->proof);
     grpc_op open[] = {{GRPC_OP_SEND_INITIAL_METADATA, .data.send_initial_metadata = {1, &stream->proof}},
                       {GRPC_OP_RECV_INITIAL_METADATA, .data.recv_initial_metadata = {&stream->metadata}}};
-    grpc_op status = {GRPC_OP_RECV_STATUS_ON_CLIENT,
-                      .data.recv_status_on_client = {&stream->trailers, &stream->status, &stream->status_text}};
+    grpc_op status = {
+        GRPC_OP_RECV_STATUS_ON_CLIENT,
+        .data.recv_status_on_client = {&stream->trailers, &stream->status, &stream->status_text}};
     start(stream, BATCH_OPEN, open, LENGTH(open));
     start(stream, BATCH_STATUS, &status, 1);
     receive_next(stream);
@@ -212,8 +213,8 @@ static bool await_caller(struct rpc_loop *loop) {
     if (!stream)
         return false;
     stream->in_flight++;
-    grpc_server_request_call(loop->server, &stream->call, &stream->details, &stream->metadata, loop->completions,
-                             loop->completions, &stream->batches[BATCH_ACCEPT]);
+    grpc_server_request_call(loop->server, &stream->call, &stream->details, &stream->metadata,
+                             loop->completions, loop->completions, &stream->batches[BATCH_ACCEPT]);
     return true;
 }
 

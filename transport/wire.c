@@ -18,7 +18,8 @@ struct packet wire_pack(const ProtobufCMessage *message) {
 
 void *wire_copy(const ProtobufCMessage *message) {
     struct packet packet = wire_pack(message);
-    void *copy = packet.data ? protobuf_c_message_unpack(message->descriptor, NULL, packet.size, packet.data) : NULL;
+    void *copy =
+        packet.data ? protobuf_c_message_unpack(message->descriptor, NULL, packet.size, packet.data) : NULL;
     free(packet.data);
     return copy;
 }
@@ -32,7 +33,8 @@ struct tag tag_from_wire(const Wire__Tag *tag) {
 }
 
 Wire__Tag tag_to_wire(struct tag tag) {
-    return (Wire__Tag){PROTOBUF_C_MESSAGE_INIT(&wire__tag__descriptor), tag.run, tag.steps, tag.quorum, tag.batches};
+    return (Wire__Tag){PROTOBUF_C_MESSAGE_INIT(&wire__tag__descriptor), tag.run, tag.steps, tag.quorum,
+                       tag.batches};
 }
 
 static bool addresses_fit(const Wire__Addresses *addresses) {
@@ -44,7 +46,8 @@ static const char *check_report(const Wire__Report *report) {
     if (!report || (unsigned)report->phase > WIRE__PHASE__PHASE_GONE ||
         (unsigned)report->cause > WIRE__CAUSE__CAUSE_HEAL)
         return "a report has no known phase or cause";
-    if (report->n_accused > MAX_REPLICAS || report->quorum_size > MAX_REPLICAS || strlen(report->detail) >= TEXT_SIZE)
+    if (report->n_accused > MAX_REPLICAS || report->quorum_size > MAX_REPLICAS ||
+        strlen(report->detail) >= TEXT_SIZE)
         return "a report is too large";
     return NULL;
 }
@@ -58,7 +61,8 @@ static const char *check_hello(const Wire__Hello *hello) {
     if (!settings || settings->ranks > MAX_RANKS || hello->rank >= settings->ranks)
         return "the rank is outside the replica";
     if (!settings->min_replicas || settings->heartbeat_timeout_ms < MIN_HEARTBEAT_TIMEOUT_MS ||
-        settings->stall_timeout_ms < settings->heartbeat_timeout_ms || !text_is_name(settings->backend, NAME_SIZE))
+        settings->stall_timeout_ms < settings->heartbeat_timeout_ms ||
+        !text_is_name(settings->backend, NAME_SIZE))
         return "the settings are out of range";
     if (!hello->process || !addresses_fit(hello->addresses) || strlen(hello->family_secret) >= SECRET_SIZE)
         return "the process id, addresses or secret are missing or too long";
@@ -87,7 +91,8 @@ static const char *check_quorum(const Wire__Quorum *quorum) {
         return "a quorum's id, size or secret is out of range";
     for (size_t i = 0; i < quorum->n_members; i++) {
         const Wire__Member *member = quorum->members[i];
-        if (!addresses_fit(member->addresses) || member->source > quorum->n_members || member->source == i + 1)
+        if (!addresses_fit(member->addresses) || member->source > quorum->n_members ||
+            member->source == i + 1)
             return "a member's addresses or source are out of range";
     }
     return NULL;

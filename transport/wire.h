@@ -29,9 +29,17 @@ struct tag tag_from_wire(const Wire__Tag *tag); /* NULL is no tag. */
 Wire__Tag tag_to_wire(struct tag tag);
 
 /* An initialiser for a Request or an Order whose body is `pointer`. */
-#define WIRE_REQUEST(CASE, field, pointer) \
-    { PROTOBUF_C_MESSAGE_INIT(&wire__request__descriptor), WIRE__REQUEST__BODY_##CASE, {.field = (pointer)} }
-#define WIRE_ORDER(CASE, field, pointer) \
-    { PROTOBUF_C_MESSAGE_INIT(&wire__order__descriptor), WIRE__ORDER__BODY_##CASE, {.field = (pointer)} }
+#define WIRE_REQUEST(CASE, field, pointer)                                                                   \
+    {                                                                                                        \
+        PROTOBUF_C_MESSAGE_INIT(&wire__request__descriptor), WIRE__REQUEST__BODY_##CASE, {                   \
+            .field = (pointer)                                                                               \
+        }                                                                                                    \
+    }
+#define WIRE_ORDER(CASE, field, pointer)                                                                     \
+    {                                                                                                        \
+        PROTOBUF_C_MESSAGE_INIT(&wire__order__descriptor), WIRE__ORDER__BODY_##CASE, {                       \
+            .field = (pointer)                                                                               \
+        }                                                                                                    \
+    }
 
 #endif

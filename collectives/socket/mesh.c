@@ -29,7 +29,8 @@ static void socket_unlisten(struct endpoint *base) {
     free(endpoint);
 }
 
-static convoy_status start_listening(struct socket_endpoint *endpoint, struct address address, struct error *error) {
+static convoy_status start_listening(struct socket_endpoint *endpoint, struct address address,
+                                     struct error *error) {
     address_set_port(&address, 0);
     endpoint->listener = tcp_listen(&address, error);
     if (endpoint->listener < 0)
@@ -39,7 +40,8 @@ static convoy_status start_listening(struct socket_endpoint *endpoint, struct ad
     return CONVOY_OK;
 }
 
-static convoy_status socket_listen(const struct address *host, struct endpoint **created, struct error *error) {
+static convoy_status socket_listen(const struct address *host, struct endpoint **created,
+                                   struct error *error) {
     struct socket_endpoint *endpoint = calloc(1, sizeof *endpoint);
     if (!endpoint)
         return fail_memory(error);
@@ -95,7 +97,8 @@ static void socket_submit(struct group *group, struct collective *collective) {
 
 static convoy_status socket_advance(struct group *group, uint64_t deadline_ms, struct error *error) {
     struct mesh *mesh = (struct mesh *)group;
-    return group->connected ? mesh_transfer(mesh, deadline_ms, error) : mesh_connect(mesh, deadline_ms, error);
+    return group->connected ? mesh_transfer(mesh, deadline_ms, error)
+                            : mesh_connect(mesh, deadline_ms, error);
 }
 
 /* Buffers are touched only inside `advance`, so there is nothing to stop. But one broken link does not show

@@ -55,7 +55,7 @@ struct link {
     int socket;
     bool up;
     struct claim claim;
-    bool greeted;          /* We called, and have sent our greeting. */
+    bool greeted; /* We called, and have sent our greeting. */
     struct greeting reply;
     size_t reply_received;
     uint64_t trouble_since_ms;
@@ -65,13 +65,13 @@ struct link {
 
 /* How the collective in progress is cut up. */
 struct schedule {
-    bool chunked;     /* Otherwise each flow is one piece. */
-    size_t element;   /* Bytes. */
-    size_t total;     /* Elements in all members' blocks together. */
-    size_t slot;      /* Bytes of scratch for one peer's piece. */
+    bool chunked;   /* Otherwise each flow is one piece. */
+    size_t element; /* Bytes. */
+    size_t total;   /* Elements in all members' blocks together. */
+    size_t slot;    /* Bytes of scratch for one peer's piece. */
     size_t rounds;
-    size_t reduced;   /* Rounds done. */
-    bool agreed;      /* All headers are in, and match. */
+    size_t reduced; /* Rounds done. */
+    bool agreed;    /* All headers are in, and match. */
 };
 
 struct mesh {
@@ -86,8 +86,8 @@ struct mesh {
     struct schedule schedule;
 };
 
-#define FOR_EACH_PEER(mesh, peer) \
-    for (uint32_t peer = 0; (peer) < (mesh)->base.membership.size; (peer)++) \
+#define FOR_EACH_PEER(mesh, peer)                                                                            \
+    for (uint32_t peer = 0; (peer) < (mesh)->base.membership.size; (peer)++)                                 \
         if ((peer) != (mesh)->base.membership.self)
 
 static inline const char *mesh_name(const struct mesh *mesh, uint32_t member) {

@@ -15,7 +15,7 @@
 #include "collectives/reduce.h"
 #include <string.h>
 
-enum { WINDOW = 2, CHUNK_BYTES = 256 * KIB, SMALL_BYTES = 96 * KIB, CACHE_LINE = 64 };
+enum { WINDOW = 2, CHUNK_BYTES = 512 * KIB, SMALL_BYTES = 96 * KIB, CACHE_LINE = 64 };
 
 /* Pieces alternate between raw chunks and results. Those that fall outside the rounds are empty. */
 static bool is_raw(size_t piece) {
@@ -59,8 +59,9 @@ void schedule_begin(struct mesh *mesh) {
     struct schedule *schedule = &mesh->schedule;
     *schedule = (struct schedule){.element = dtype_size(collective->signature.dtype), .rounds = 1};
     schedule->total = collective->input_bytes / schedule->element;
-    schedule->chunked = collective->kind == CONVOY_REDUCE_SCATTER ||
-                        (collective->kind == CONVOY_ALLREDUCE && collective->input_bytes * peers > SMALL_BYTES);
+    schedule->chunked =
+        collective->kind == CONVOY_REDUCE_SCATTER ||
+        (collective->kind == CONVOY_ALLREDUCE && collective->input_bytes * peers > SMALL_BYTES);
     if (!schedule->chunked) {
         schedule->slot = roundup(collective->input_bytes, CACHE_LINE);
         return;
@@ -155,7 +156,8 @@ static void reduce_round(struct mesh *mesh, size_t round) {
         double weight = own ? collective->weight : mesh->links[member].in.header.weight;
         if (weight > 0) {
             reduction.divisor += weight;
-            mesh->sources[reduction.source_count++] = own ? collective->input + chunk.offset : slot_of(mesh, member, round);
+            mesh->sources[reduction.source_count++] =
+                own ? collective->input + chunk.offset : slot_of(mesh, member, round);
         }
     }
     reduce(&reduction);
@@ -179,7 +181,7 @@ bool schedule_work(struct mesh *mesh) {
     if (schedule->reduced == schedule->rounds)
         return false;
     if (kind == CONVOY_ALLREDUCE || kind == CONVOY_REDUCE_SCATTER) {
-        FOR_EACH_PEER(mesh, peer) {
+        FOR_EACH_PEER (mesh, peer) {
             const struct link *link = &mesh->links[peer];
             /* A small all-reduce in place overwrites what it sends. */
             if (link->in.piece <= 2 * schedule->reduced || (!schedule->chunked && !link->out.piece))

@@ -41,7 +41,7 @@ void mesh_submit(struct mesh *mesh, struct collective *collective) {
     }
     mesh->collective = collective;
     schedule_begin(mesh);
-    FOR_EACH_PEER(mesh, peer) {
+    FOR_EACH_PEER (mesh, peer) {
         flow_begin(&mesh->links[peer].out, collective);
         flow_begin(&mesh->links[peer].in, collective);
     }
@@ -59,7 +59,8 @@ static bool header_differs(const struct flow *flow) {
 /* Skips empty pieces. */
 static struct piece current_piece(struct mesh *mesh, uint32_t peer, struct flow *flow) {
     for (;; flow->piece++, flow->piece_done = 0) {
-        struct piece piece = flow == &mesh->links[peer].out ? schedule_outgoing(mesh, peer) : schedule_incoming(mesh, peer);
+        struct piece piece =
+            flow == &mesh->links[peer].out ? schedule_outgoing(mesh, peer) : schedule_incoming(mesh, peer);
         if (piece.state != PIECE_READY || flow->piece_done < piece.size)
             return piece;
     }
@@ -87,7 +88,8 @@ static convoy_status flow_move(struct mesh *mesh, uint32_t peer, struct flow *fl
     if (!message.msg_iovlen)
         return CONVOY_OK;
     bool sending = flow == &link->out;
-    ssize_t count = sending ? sendmsg(link->socket, &message, MSG_NOSIGNAL) : recvmsg(link->socket, &message, 0);
+    ssize_t count =
+        sending ? sendmsg(link->socket, &message, MSG_NOSIGNAL) : recvmsg(link->socket, &message, 0);
     if (count == 0 || (count < 0 && errno != EAGAIN))
         return mesh_link_failed(mesh, peer, count ? errno : 0, error);
     flow->blocked = count < 0;
@@ -109,19 +111,20 @@ static convoy_status mismatch(struct mesh *mesh, uint32_t peer, struct error *er
         memset(mesh->base.suspects, 0, sizeof mesh->base.suspects);
     mesh->mismatched = mesh->base.suspects[peer] = true;
     return fail(error, CONVOY_MISMATCH, "%s issued %s, but %s %s %s", mesh_name(mesh, peer),
-                signature_describe(&flow->header.signature, theirs), mesh_name(mesh, mesh->base.membership.self),
+                signature_describe(&flow->header.signature, theirs),
+                mesh_name(mesh, mesh->base.membership.self),
                 collective_is_pairwise(flow->operation) ? "expected" : "issued",
                 signature_describe(&flow->operation->signature, ours));
 }
 
 /* Judges only once all headers are in: who else differs tells which side is the odd one. */
 static convoy_status compare_headers(struct mesh *mesh, struct pass *pass, struct error *error) {
-    FOR_EACH_PEER(mesh, peer) {
+    FOR_EACH_PEER (mesh, peer) {
         if (!has_header(&mesh->links[peer].in))
             return CONVOY_OK;
     }
     convoy_status status = CONVOY_OK;
-    FOR_EACH_PEER(mesh, peer) {
+    FOR_EACH_PEER (mesh, peer) {
         if (header_differs(&mesh->links[peer].in))
             status = mismatch(mesh, peer, error);
     }
@@ -136,14 +139,14 @@ static convoy_status settle_collective(struct mesh *mesh, struct pass *pass, str
     if (!mesh->schedule.agreed)
         return CONVOY_OK;
     bool over = true;
-    FOR_EACH_PEER(mesh, peer) {
+    FOR_EACH_PEER (mesh, peer) {
         over &= flow_is_over(mesh, peer, &mesh->links[peer].in);
         over &= flow_is_over(mesh, peer, &mesh->links[peer].out);
     }
     pass->moved |= schedule_work(mesh);
     if (!over || mesh->schedule.reduced < mesh->schedule.rounds)
         return CONVOY_OK;
-    FOR_EACH_PEER(mesh, peer) {
+    FOR_EACH_PEER (mesh, peer) {
         mesh->links[peer].out.operation = mesh->links[peer].in.operation = NULL;
     }
     mesh->collective->done = pass->finished = true;
@@ -162,7 +165,7 @@ static void settle_flow(struct mesh *mesh, uint32_t peer, struct flow *flow, str
 }
 
 static convoy_status settle_pairs(struct mesh *mesh, struct pass *pass, struct error *error) {
-    FOR_EACH_PEER(mesh, peer) {
+    FOR_EACH_PEER (mesh, peer) {
         struct link *link = &mesh->links[peer];
         if (link->in.operation && header_differs(&link->in))
             return mismatch(mesh, peer, error);
@@ -178,7 +181,7 @@ static convoy_status run_pass(struct mesh *mesh, struct pass *pass, struct error
     for (uint32_t i = 1; i < size; i++)
         if (flow_move(mesh, (self + i) % size, &mesh->links[(self + i) % size].out, pass, error))
             return error->status;
-    FOR_EACH_PEER(mesh, peer) {
+    FOR_EACH_PEER (mesh, peer) {
         if (flow_move(mesh, peer, &mesh->links[peer].in, pass, error))
             return error->status;
     }
@@ -191,7 +194,7 @@ static convoy_status check_links(struct mesh *mesh, uint64_t now, struct error *
     bool continuous = now < mesh->checked_ms + timeout / 2;
     mesh->checked_ms = now;
     convoy_status status = CONVOY_OK;
-    FOR_EACH_PEER(mesh, peer) {
+    FOR_EACH_PEER (mesh, peer) {
         struct link *link = &mesh->links[peer];
         if (!tcp_unacknowledged(link->socket))
             link->trouble_since_ms = 0;

@@ -24,14 +24,18 @@ void mlp_initialise(struct parameters *weights, long seed) {
     fill_uniform(weights->output_weights, (size_t)CLASSES * HIDDEN, HIDDEN);
 }
 
-static void apply_layer(const float *in, int inputs, const float *weights, const float *biases, float *out, int outputs) {
+static void apply_layer(const float *in, int inputs, const float *weights, const float *biases, float *out,
+                        int outputs) {
     for (size_t row = 0; row < BATCH_SIZE; row++)
         memcpy(out + row * outputs, biases, outputs * sizeof *out);
-    cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, BATCH_SIZE, outputs, inputs, 1, in, inputs, weights, inputs, 1, out, outputs);
+    cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, BATCH_SIZE, outputs, inputs, 1, in, inputs, weights,
+                inputs, 1, out, outputs);
 }
 
-static void add_layer_gradient(const float *in, int inputs, const float *out, int outputs, float *weights, float *biases) {
-    cblas_sgemm(CblasRowMajor, CblasTrans, CblasNoTrans, outputs, inputs, BATCH_SIZE, 1, out, outputs, in, inputs, 1, weights, inputs);
+static void add_layer_gradient(const float *in, int inputs, const float *out, int outputs, float *weights,
+                               float *biases) {
+    cblas_sgemm(CblasRowMajor, CblasTrans, CblasNoTrans, outputs, inputs, BATCH_SIZE, 1, out, outputs, in,
+                inputs, 1, weights, inputs);
     for (size_t row = 0; row < BATCH_SIZE; row++)
         cblas_saxpy(outputs, 1, out + row * outputs, 1, biases, 1);
 }
@@ -41,7 +45,8 @@ static void forward(const struct parameters *weights, const struct dataset *data
         size_t sample = (batch * BATCH_SIZE + row) % data->count;
         pass.labels[row] = data->labels[sample];
         for (size_t i = 0; i < PIXELS; i++)
-            pass.input[row][i] = ((float)data->images[sample * PIXELS + i] - 73) / 90; /* Mean 0, variance 1. */
+            pass.input[row][i] =
+                ((float)data->images[sample * PIXELS + i] - 73) / 90; /* Mean 0, variance 1. */
     }
     apply_layer(*pass.input, PIXELS, weights->hidden_weights, weights->hidden_biases, *pass.hidden, HIDDEN);
     for (size_t row = 0; row < BATCH_SIZE; row++)
@@ -73,18 +78,21 @@ float mlp_add_gradient(const struct parameters *weights, const struct dataset *d
     float loss = 0;
     for (size_t row = 0; row < BATCH_SIZE; row++)
         loss += cross_entropy(pass.scores[row], pass.labels[row]);
-    add_layer_gradient(*pass.hidden, HIDDEN, *pass.scores, CLASSES, gradient->output_weights, gradient->output_biases);
-    cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, BATCH_SIZE, HIDDEN, CLASSES, 1, *pass.scores, CLASSES,
-                weights->output_weights, HIDDEN, 0, *pass.hidden_gradient, HIDDEN);
+    add_layer_gradient(*pass.hidden, HIDDEN, *pass.scores, CLASSES, gradient->output_weights,
+                       gradient->output_biases);
+    cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, BATCH_SIZE, HIDDEN, CLASSES, 1, *pass.scores,
+                CLASSES, weights->output_weights, HIDDEN, 0, *pass.hidden_gradient, HIDDEN);
     for (size_t row = 0; row < BATCH_SIZE; row++)
         for (size_t i = 0; i < HIDDEN; i++)
             pass.hidden_gradient[row][i] = pass.hidden[row][i] > 0 ? pass.hidden_gradient[row][i] : 0;
-    add_layer_gradient(*pass.input, PIXELS, *pass.hidden_gradient, HIDDEN, gradient->hidden_weights, gradient->hidden_biases);
+    add_layer_gradient(*pass.input, PIXELS, *pass.hidden_gradient, HIDDEN, gradient->hidden_weights,
+                       gradient->hidden_biases);
     return loss / BATCH_SIZE;
 }
 
 /* Not BLAS, whose rounding may differ from host to host: every replica must arrive at the same bits. */
-void mlp_update(struct parameters *weights, struct parameters *momentum, const struct parameters *gradient, float rate) {
+void mlp_update(struct parameters *weights, struct parameters *momentum, const struct parameters *gradient,
+                float rate) {
     float *weight = (float *)weights, *velocity = (float *)momentum;
     for (size_t i = 0; i < PARAMETER_COUNT; i++) {
         velocity[i] = 0.9F * velocity[i] + ((const float *)gradient)[i];

@@ -10,14 +10,15 @@
 #include <string.h>
 #include <time.h>
 
-static const char usage[] = "Usage: train-fashion [OPTIONS]\n\n"
-                            "  --steps N             How many steps to train (1000)\n"
-                            "  --batches-per-step B  A fixed global batch, in batches of 100 (one for each replica)\n"
-                            "  --step-delay-ms MS    Sleep in each step, as a larger model would compute\n"
-                            "  --seed N              For the first weights (1)\n"
-                            "  --data FOLDER         The data set (/usr/share/datasets/fashion-mnist)\n"
-                            "  --save FILE           Write the final weights, as raw floats\n"
-                            "  --json                Print a line of JSON for each committed step\n";
+static const char usage[] =
+    "Usage: train-fashion [OPTIONS]\n\n"
+    "  --steps N             How many steps to train (1000)\n"
+    "  --batches-per-step B  A fixed global batch, in batches of 100 (one for each replica)\n"
+    "  --step-delay-ms MS    Sleep in each step, as a larger model would compute\n"
+    "  --seed N              For the first weights (1)\n"
+    "  --data FOLDER         The data set (/usr/share/datasets/fashion-mnist)\n"
+    "  --save FILE           Write the final weights, as raw floats\n"
+    "  --json                Print a line of JSON for each committed step\n";
 
 static struct {
     uint32_t steps, batches_per_step, delay_ms, seed;
@@ -42,8 +43,8 @@ static void print_step(uint64_t index, float loss) {
     } else {
         uint64_t hash = 0;
         convoy_state_hash(manager, &hash);
-        printf("{\"step\": %" PRIu64 ", \"tag\": \"%s\", \"contributors\": %u, \"batches\": [", index, progress.tag,
-               progress.contributors);
+        printf("{\"step\": %" PRIu64 ", \"tag\": \"%s\", \"contributors\": %u, \"batches\": [", index,
+               progress.tag, progress.contributors);
         for (size_t i = 0; i < progress.batch_count; i++)
             printf("%s%" PRIu64, i ? ", " : "", progress.batches[i]);
         printf("], \"state_hash\": \"%016" PRIx64 "\"}\n", hash);
@@ -57,14 +58,16 @@ static void train(const struct dataset *data) {
     convoy_track(manager, "momentum", &tracked[1]);
 
     float own_loss = 0, mean_loss = 0;
-    convoy_tensor own[] = {view(&own_gradient), {&own_loss, 1}}, mean[] = {view(&mean_gradient), {&mean_loss, 1}};
+    convoy_tensor own[] = {view(&own_gradient), {&own_loss, 1}},
+                  mean[] = {view(&mean_gradient), {&mean_loss, 1}};
     for (convoy_step step; convoy_next_step(manager, &step) == CONVOY_OK;) {
         memset(&own_gradient, 0, sizeof own_gradient);
         own_loss = 0;
         for (size_t i = 0; i < step.batch_count; i++)
             own_loss += mlp_add_gradient(&weights, data, step.batches[i], &own_gradient);
         if (settings.delay_ms && step.batch_count)
-            nanosleep(&(struct timespec){settings.delay_ms / 1000, settings.delay_ms % 1000 * 1000000L}, NULL);
+            nanosleep(&(struct timespec){settings.delay_ms / 1000, settings.delay_ms % 1000 * 1000000L},
+                      NULL);
 
         convoy_allreduce(manager, &own[0], &mean[0], CONVOY_MEAN, NULL);
         convoy_allreduce(manager, &own[1], &mean[1], CONVOY_MEAN, NULL);
@@ -90,21 +93,28 @@ static uint32_t parse_number(const char *name, uint32_t least) {
     char *end = NULL;
     long long number = strtoll(optarg, &end, 10);
     if (end == optarg || *end || number < least || number > UINT32_MAX) {
-        fprintf(stderr, "train-fashion: --%s is \"%s\"; it must be a whole number, at least %u\n", name, optarg, least);
+        fprintf(stderr, "train-fashion: --%s is \"%s\"; it must be a whole number, at least %u\n", name,
+                optarg, least);
         exit(2);
     }
     return (uint32_t)number;
 }
 
 static void parse_settings(int count, char **arguments) {
-    static const struct option options[] = {{"steps", 1, NULL, 'n'},         {"batches-per-step", 1, NULL, 'b'},
-                                            {"step-delay-ms", 1, NULL, 'd'}, {"seed", 1, NULL, 's'},
-                                            {"data", 1, NULL, 'f'},          {"save", 1, NULL, 'o'},
-                                            {"json", 0, NULL, 'j'},          {"help", 0, NULL, 'h'},
+    static const struct option options[] = {{"steps", 1, NULL, 'n'},
+                                            {"batches-per-step", 1, NULL, 'b'},
+                                            {"step-delay-ms", 1, NULL, 'd'},
+                                            {"seed", 1, NULL, 's'},
+                                            {"data", 1, NULL, 'f'},
+                                            {"save", 1, NULL, 'o'},
+                                            {"json", 0, NULL, 'j'},
+                                            {"help", 0, NULL, 'h'},
                                             {0}};
-    for (int option, index = 0; (option = getopt_long(count, arguments, "h", options, &index)) != -1 || optind < count;)
+    for (int option, index = 0;
+         (option = getopt_long(count, arguments, "h", options, &index)) != -1 || optind < count;)
         if (option == 'n' || option == 'b') {
-            *(option == 'n' ? &settings.steps : &settings.batches_per_step) = parse_number(options[index].name, 1);
+            *(option == 'n' ? &settings.steps : &settings.batches_per_step) =
+                parse_number(options[index].name, 1);
         } else if (option == 'd' || option == 's') {
             *(option == 'd' ? &settings.delay_ms : &settings.seed) = parse_number(options[index].name, 0);
         } else if (option == 'f' || option == 'o') {
@@ -128,7 +138,8 @@ int main(int count, char **arguments) {
     bool ok = dataset_load(&training, settings.data, "train") && dataset_load(&test, settings.data, "t10k");
     if (ok) {
         mlp_initialise(&weights, settings.seed);
-        convoy_options options = {.size = sizeof options, .steps = settings.steps, .batches_per_step = settings.batches_per_step};
+        convoy_options options = {
+            .size = sizeof options, .steps = settings.steps, .batches_per_step = settings.batches_per_step};
         convoy_open(&options, &manager);
         signal(SIGTERM, leave); /* When preempted, finish the step and go. */
         train(&training);
@@ -136,7 +147,8 @@ int main(int count, char **arguments) {
         bool finished = convoy_outcome(manager) == CONVOY_FINISHED;
         ok = convoy_close(manager) == CONVOY_OK;
         if (finished) {
-            printf(settings.json ? "{\"test_accuracy\": %.4f}\n" : "test accuracy %.4f\n", mlp_accuracy(&weights, &test));
+            printf(settings.json ? "{\"test_accuracy\": %.4f}\n" : "test accuracy %.4f\n",
+                   mlp_accuracy(&weights, &test));
             ok = !settings.save || save(settings.save);
         }
     }

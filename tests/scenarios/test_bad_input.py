@@ -17,7 +17,9 @@ from tests.support.cluster import BIN, environment
 
 def run_worker(*arguments, **settings):
     variables = environment(**settings)
-    return subprocess.run([BIN / "worker", *arguments], env=variables, capture_output=True, text=True, timeout=30)
+    return subprocess.run(
+        [BIN / "worker", *arguments], env=variables, capture_output=True, text=True, timeout=30
+    )
 
 
 @pytest.fixture
@@ -89,7 +91,9 @@ def test_a_port_where_something_else_listens_is_named(taken_port):
 
 @pytest.mark.parametrize("option", ["--bind", "--http"])
 def test_a_lighthouse_says_which_port_is_taken(cluster, taken_port, option):
-    result = cluster.convoy("lighthouse", "--bind", "127.0.0.1:0", "--http", "127.0.0.1:0", option, taken_port)
+    result = cluster.convoy(
+        "lighthouse", "--bind", "127.0.0.1:0", "--http", "127.0.0.1:0", option, taken_port
+    )
     assert result.returncode == 1
     assert f"cannot listen on {taken_port}: Address already in use" in result.stderr
 
@@ -110,7 +114,14 @@ def test_a_job_runs_on_ipv6_alone(cluster):
 
 def test_proxies_in_the_environment_are_not_used(cluster, closed_port):
     names = ["http_proxy", "https_proxy", "grpc_proxy", "all_proxy"]
-    proxied = ["env", "no_proxy=", "NO_PROXY=", *(f"{name}=http://{closed_port}" for name in names), BIN / "worker", "steps=3"]
+    proxied = [
+        "env",
+        "no_proxy=",
+        "NO_PROXY=",
+        *(f"{name}=http://{closed_port}" for name in names),
+        BIN / "worker",
+        "steps=3",
+    ]
     workers = [cluster.spawn(name, proxied, lighthouse=cluster.address, start_replicas=2) for name in "ab"]
     assert [worker.wait() for worker in workers] == [0, 0]
     assert sorted(worker.last["heals"] for worker in workers) == [0, 1]

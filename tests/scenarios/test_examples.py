@@ -25,8 +25,12 @@ def test_three_replicas_match_one_process(tmp_path):
     alone = run(*trainer, tmp_path / "alone", "--batches-per-step", 3, env=environment(OMP_NUM_THREADS=1))
     together = run(BIN / "convoy", "run", "--replicas", 3, "--", *trainer, tmp_path / "together")
     lines = [json.loads(line) for line in re.findall(r"\[replica-1\] (.*)", together)]
-    assert [line.get("batches") for line in lines] == [json.loads(line).get("batches") for line in alone.splitlines()]
-    assert lines[12] | {"tag": "", "state_hash": ""} == dict(step=12, tag="", contributors=3, batches=[36, 37, 38], state_hash="")
+    assert [line.get("batches") for line in lines] == [
+        json.loads(line).get("batches") for line in alone.splitlines()
+    ]
+    assert lines[12] | {"tag": "", "state_hash": ""} == dict(
+        step=12, tag="", contributors=3, batches=[36, 37, 38], state_hash=""
+    )
     assert lines[-1]["test_accuracy"] > 0.6
     weights = [np.fromfile(tmp_path / name, np.float32) for name in ("alone", "together")]
     np.testing.assert_allclose(*weights, rtol=0, atol=1e-6)
@@ -36,7 +40,9 @@ def test_a_missing_or_damaged_data_set_is_named(tmp_path):
     command = [BIN / "train-fashion", "--data", tmp_path]
     assert "install dataset-fashion-mnist" in subprocess.run(command, capture_output=True, text=True).stderr
     (tmp_path / "train-images-idx3-ubyte.gz").write_text("<html>")
-    assert "does not hold Fashion-MNIST images" in subprocess.run(command, capture_output=True, text=True).stderr
+    assert (
+        "does not hold Fashion-MNIST images" in subprocess.run(command, capture_output=True, text=True).stderr
+    )
 
 
 @pytest.mark.unsanitized
@@ -69,7 +75,10 @@ def test_a_program_outside_the_checkout_builds_and_trains(tmp_path, way):
         run("cmake", ".", f"-DCMAKE_PREFIX_PATH={prefix}", cwd=tmp_path)
         run("cmake", "--build", ".", cwd=tmp_path)
     assert str(prefix) in run("ldd", tmp_path / "train")
-    assert run(prefix / "bin/convoy", "run", "--replicas", 2, "--", tmp_path / "train").count("weight 3.000") == 2
+    assert (
+        run(prefix / "bin/convoy", "run", "--replicas", 2, "--", tmp_path / "train").count("weight 3.000")
+        == 2
+    )
 
 
 @pytest.mark.unsanitized

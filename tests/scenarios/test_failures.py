@@ -36,7 +36,9 @@ def test_survivors_keep_the_step_wherever_a_replica_fails(cluster, how, point):
         a, b, victim, _ = cluster.start("a", "b", f"v fault={how}-{point}@5", "z fault=kill-reduce@5")
     else:
         a, b, victim = cluster.start("a", "b", f"v fault={how}-{point}@5")
-    cluster.lighthouse.await_log("v is out: " + ("its connection closed" if how == "kill" else "it has been silent"))
+    cluster.lighthouse.await_log(
+        "v is out: " + ("its connection closed" if how == "kill" else "it has been silent")
+    )
     assert f"fault: {how}-{point}" in victim.log
     a.await_commit(step=8, contributors=2)
     if how == "kill":
@@ -92,7 +94,8 @@ def test_a_link_that_is_reset_once_is_rebuilt(cluster):
 
 
 @pytest.mark.parametrize(
-    ("fault", "reason"), [("fault=break@5", "its links keep failing"), ("veto_from=5", "it keeps vetoing the step")]
+    ("fault", "reason"),
+    [("fault=break@5", "its links keep failing"), ("veto_from=5", "it keeps vetoing the step")],
 )
 def test_a_replica_that_fails_every_step_is_put_out_and_told_why(cluster, fault, reason):
     a, b, c = cluster.start(f"a {fault}", "b", "c", heartbeat_timeout_ms=700)

@@ -38,7 +38,9 @@ def test_the_last_holder_hands_its_state_over_before_it_leaves(cluster):
 def test_a_spare_steps_in_at_once(cluster):
     a, b, c = cluster.start("a", "b", "c", max_replicas=2)
     a.await_commit()
-    wait_until(lambda: cluster.states() == {"a": "training", "b": "training", "c": "spare"}, "c to be a spare")
+    wait_until(
+        lambda: cluster.states() == {"a": "training", "b": "training", "c": "spare"}, "c to be a spare"
+    )
     a.kill()
     history = cluster.finish(b, c)
     assert sum(step["contributors"] != 2 for step in history) <= 1

@@ -13,7 +13,10 @@ def test_all_shards_of_a_slow_heal_come_from_one_step(cluster):
     cluster.arguments = ["ballast=2000000"]
     (a,) = start_pairs(cluster, "a")
     a[0].await_commit(step=5)
-    b = [cluster.worker("b", RANK=0, WORLD_SIZE=2), cluster.worker("b", "fault=throttle", RANK=1, WORLD_SIZE=2)]
+    b = [
+        cluster.worker("b", RANK=0, WORLD_SIZE=2),
+        cluster.worker("b", "fault=throttle", RANK=1, WORLD_SIZE=2),
+    ]
     cluster.finish(*a, *b)
     step = b[0].events[0]["step"]
     for rank in range(2):

@@ -36,7 +36,9 @@ def test_nobody_applies_an_aborted_result_that_one_back_end_calls_whole(cluster)
     cluster.arguments = ["gradient=2000000"]
     a, b, c = cluster.start("a fault=lie", "b", "c fault=stop-reduce@3")
     c.await_stopped()
-    cluster.lighthouse.signal(signal.SIGSTOP)  # So that the back end sees the failure before the manager does.
+    cluster.lighthouse.signal(
+        signal.SIGSTOP
+    )  # So that the back end sees the failure before the manager does.
     c.kill()
     a.await_log("fault: lie")
     cluster.lighthouse.signal(signal.SIGCONT)
@@ -60,7 +62,9 @@ def test_a_fixed_global_batch_is_the_same_through_failures(cluster):
     a, b, c = cluster.start("a", "b", "c fault=kill-compute@5")
     c.wait()
     history = cluster.finish(a, b, cluster.worker("c"))
-    assert [step["batches"] for step in history] == [list(range(5 * i, 5 * i + 5)) for i in range(len(history))]
+    assert [step["batches"] for step in history] == [
+        list(range(5 * i, 5 * i + 5)) for i in range(len(history))
+    ]
 
 
 def test_every_replica_discards_a_step_that_one_vetoes(cluster):
@@ -76,7 +80,10 @@ def test_endless_discarding_ends_in_an_error_that_gives_the_reason(cluster):
     cluster.arguments = ["bad_batch=7"]
     for worker in cluster.start("a", "b", "c", max_discards=12):
         assert worker.wait() == 24
-        assert "step 2 was discarded 12 times in a row (max_discards); this replica vetoed it: the mean is not" in worker.log
+        assert (
+            "step 2 was discarded 12 times in a row (max_discards); this replica vetoed it: the mean is not"
+            in worker.log
+        )
 
 
 def test_a_batch_that_always_fails_can_be_skipped(cluster):

@@ -14,7 +14,9 @@ CONVOY, WORKER = BIN / "convoy", BIN / "worker"
 
 
 def convoy(*arguments):
-    return subprocess.run([CONVOY, *map(str, arguments)], env=environment(), capture_output=True, text=True, timeout=90)
+    return subprocess.run(
+        [CONVOY, *map(str, arguments)], env=environment(), capture_output=True, text=True, timeout=90
+    )
 
 
 def is_running(pid):
@@ -116,7 +118,9 @@ def test_sigterm_is_passed_on_and_shows_in_the_exit_status(cluster):
 @pytest.mark.parametrize("victim", ["launcher", "replica"])
 def test_nothing_is_orphaned(cluster, victim):
     script = "sleep 600 & echo pids $$ $! >&2; wait"
-    launcher = cluster.spawn("run", [CONVOY, "run", "--replicas", 1, "--max-restarts", 0, "--", "sh", "-c", script])
+    launcher = cluster.spawn(
+        "run", [CONVOY, "run", "--replicas", 1, "--max-restarts", 0, "--", "sh", "-c", script]
+    )
     pids = [int(pid) for pid in launcher.await_log(r"pids (\d+) (\d+)\n").groups()]
     os.kill(launcher.popen.pid if victim == "launcher" else pids[0], signal.SIGKILL)
     assert launcher.wait() != 0

@@ -19,7 +19,8 @@ static void halt(struct process *process, bool failed, int culprit) {
         suspects[culprit] = true;
     struct error error = {CONVOY_UNREACHABLE, "a link failed"};
     bool intact = !engine->result_read && !(process->world->in_place && engine->touched);
-    struct step_halt facts = {engine->issued > OP_VOTE && engine->done >= OP_VOTE, intact, failed ? &error : NULL, suspects};
+    struct step_halt facts = {engine->issued > OP_VOTE && engine->done >= OP_VOTE, intact,
+                              failed ? &error : NULL, suspects};
     engine->attached = engine->halt_wanted = false;
     step_halted(&process->core, &facts);
     process_act(process);
@@ -37,7 +38,8 @@ static struct party find_party(const struct process *process) {
     struct party party = {(uint32_t)(ranks ? quorum->n_siblings : quorum->n_members),
                           ranks ? (uint32_t)process->rank : quorum->self};
     for (uint32_t i = 0; i < party.size; i++)
-        party.peers[i] = process_at(process->world, ranks ? quorum->siblings[i] : quorum->members[i]->addresses->across);
+        party.peers[i] =
+            process_at(process->world, ranks ? quorum->siblings[i] : quorum->members[i]->addresses->across);
     return party;
 }
 
@@ -52,7 +54,8 @@ static void complete(struct process *process, const struct party *party, bool ga
     for (uint32_t i = 0; i < party->size && !garbled; i++) {
         const struct message *message = slot(process, engine, i);
         if (!tag_equal(message->tag, process->core.tag))
-            violation(process->world, "the members of step %" PRIu64 " began it with different tags", message->step);
+            violation(process->world, "the members of step %" PRIu64 " began it with different tags",
+                      message->step);
         engine->result.sum += engine->done == OP_REDUCE ? message->sum : 0;
         for (int flag = 0; flag < VOTE_FLAGS && engine->done != OP_REDUCE; flag++)
             engine->result.flags[flag] |= message->flags[flag];
@@ -68,7 +71,8 @@ static void complete(struct process *process, const struct party *party, bool ga
 static void send_to(struct process *process, const struct party *party, uint32_t index) {
     struct engine *engine = &process->engine;
     struct process *peer = party->peers[index];
-    if (peer && (peer->engine.quorum != engine->quorum || is_cut(process->world, process->replica, peer->replica)))
+    if (peer &&
+        (peer->engine.quorum != engine->quorum || is_cut(process->world, process->replica, peer->replica)))
         return;
     engine->sent |= 1U << index;
     if (!peer)

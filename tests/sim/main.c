@@ -39,8 +39,16 @@ static void split(struct world *world, uint64_t until) {
 }
 
 static void inject_fault(struct world *world) {
-    static const char *const names[] = {"kill",  "freeze",     "spin",         "split",            "cut",
-                                        "leave", "link reset", "stream reset", "lighthouse crash", "lighthouse pause"};
+    static const char *const names[] = {"kill",
+                                        "freeze",
+                                        "spin",
+                                        "split",
+                                        "cut",
+                                        "leave",
+                                        "link reset",
+                                        "stream reset",
+                                        "lighthouse crash",
+                                        "lighthouse pause"};
     int replica = (int)below(world, (uint64_t)world->replica_count);
     struct process *process = world->processes[replica][below(world, world->settings.ranks)];
     uint64_t until = world->now + 1 + below(world, one_in(world, 3) ? 800 : 150);
@@ -118,7 +126,8 @@ static void choose_job(struct world *world) {
     settings->steps = 20 + below(world, 100);
     settings->ranks = one_in(world, 2) ? 1 : 1 + (uint32_t)below(world, RANKS);
     settings->batches_per_step = one_in(world, 4) ? 1 + (uint32_t)below(world, 8) : 0;
-    settings->min_replicas = one_in(world, 2) ? 1 : 1 + (uint32_t)below(world, (uint64_t)world->replica_count);
+    settings->min_replicas =
+        one_in(world, 2) ? 1 : 1 + (uint32_t)below(world, (uint64_t)world->replica_count);
     settings->max_replicas = one_in(world, 4) ? settings->min_replicas + (uint32_t)below(world, 2) : 0;
     settings->heartbeat_timeout_ms = HEARTBEAT_TIMEOUT;
     settings->stall_timeout_ms = STALL_TIMEOUT;
@@ -139,8 +148,8 @@ static bool all_done(const struct world *world) {
 
 static void run(struct world *world) {
     choose_job(world);
-    trace(world, "%d replicas of %u ranks, at least %u, %" PRIu64 " steps", world->replica_count, world->settings.ranks,
-          world->settings.min_replicas, world->settings.steps);
+    trace(world, "%d replicas of %u ranks, at least %u, %" PRIu64 " steps", world->replica_count,
+          world->settings.ranks, world->settings.min_replicas, world->settings.steps);
     uint64_t calm = 10 + below(world, 150);
     for (world->now = 1; !all_done(world); world->now++) {
         world->faulty = world->now < FAULTY_MS;
@@ -151,7 +160,7 @@ static void run(struct world *world) {
         }
         for (int replica = 0; replica < world->replica_count; replica++)
             supervise(world, replica);
-        FOR_EACH_PROCESS(world, process)
+        FOR_EACH_PROCESS (world, process)
             process_tick(process);
         network_tick(world);
         if (world->now > 2 * FAULTY_MS && world->now % FAULTY_MS == 0 && end_went_unheard(world))
@@ -159,7 +168,7 @@ static void run(struct world *world) {
         if (world->now > PATIENCE_MS)
             violation(world, "the run did not finish once the faults had stopped");
     }
-    FOR_EACH_PROCESS(world, process)
+    FOR_EACH_PROCESS (world, process)
         process_destroy(process);
     network_free(world);
     history_free(world);
@@ -175,9 +184,9 @@ int main(int count, char **arguments) {
     for (uint64_t seed = first; seed < first + seeds; seed++)
         run(&(struct world){.seed = seed, .random = mix(seed), .verbose = seeds == 1, .tally = &tally});
     printf("%" PRIu64 " seeds passed: %" PRIu64 " faults; over all processes, %" PRIu64 " commits (%" PRIu64
-           " by verdict), %" PRIu64 " replays, %" PRIu64 " discards, %" PRIu64 " heals, %" PRIu64 " late; %" PRIu64
-           " fall backs\n",
-           seeds, tally.faults, tally.commits, tally.commits_by_verdict, tally.replays, tally.discards, tally.heals,
-           tally.late, tally.fall_backs);
+           " by verdict), %" PRIu64 " replays, %" PRIu64 " discards, %" PRIu64 " heals, %" PRIu64
+           " late; %" PRIu64 " fall backs\n",
+           seeds, tally.faults, tally.commits, tally.commits_by_verdict, tally.replays, tally.discards,
+           tally.heals, tally.late, tally.fall_backs);
     return 0;
 }

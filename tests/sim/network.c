@@ -94,7 +94,8 @@ static void take_actions(struct world *world) {
 }
 
 static void deliver(struct world *world, struct stream *stream) {
-    while (stream->at_lighthouse && stream->up && !is_cut(world, stream->replica, REPLICAS) && !one_in(world, 3)) {
+    while (stream->at_lighthouse && stream->up && !is_cut(world, stream->replica, REPLICAS) &&
+           !one_in(world, 3)) {
         struct packet packet = take(&stream->up, stream->up);
         stream->at_lighthouse = packet.data != NULL;
         if (!packet.data)

@@ -111,7 +111,8 @@ static void control_tick(struct process *process) {
     if (process->stream && process->report_due) {
         Wire__Report report = step_report(&process->core);
         if (world->verbose)
-            trace(world, "%c%d reports %s: attempt %" PRIu64 ", step %" PRIu64 ", holds %" PRIu64 ", cause %d %s",
+            trace(world,
+                  "%c%d reports %s: attempt %" PRIu64 ", step %" PRIu64 ", holds %" PRIu64 ", cause %d %s",
                   'a' + process->replica, process->rank, wire__phase__descriptor.values[report.phase].name,
                   report.attempts, report.step, report.tag->steps, report.cause, report.detail);
         stream_send(process, &(Wire__Request)WIRE_REQUEST(REPORT, report, &report));
@@ -125,7 +126,8 @@ static void go_to(struct process *process, int place) {
 }
 
 static void issue_inside(struct process *process, bool is_agreement) {
-    process->inside[process->inside_count++ % 2] = (struct inside){process->core.attempts, is_agreement, process->able};
+    process->inside[process->inside_count++ % 2] =
+        (struct inside){process->core.attempts, is_agreement, process->able};
     go_to(process, is_agreement ? IN_AGREEMENT : IN_INSIDE);
 }
 

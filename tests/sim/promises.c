@@ -16,7 +16,8 @@ static void check_one_state(struct process *process) {
     struct history *known = NULL;
     HASH_FIND(hh, world->history, key, sizeof key, known);
     if (known && known->weights != process->model.weights)
-        violation(world, "one state: two replicas hold different weights under one tag, at step %" PRIu64, tag.steps);
+        violation(world, "one state: two replicas hold different weights under one tag, at step %" PRIu64,
+                  tag.steps);
     if (known)
         return;
     known = calloc(1, sizeof *known);

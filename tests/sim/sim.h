@@ -60,7 +60,16 @@ struct process {
     bool report_due, told_leaving;
     uint64_t retry_at, heartbeat_at;
 
-    enum { IN_NEXT_STEP, IN_TRANSFER, IN_AGREEMENT, IN_COMPUTE, IN_INSIDE, IN_DRAIN, IN_VOTE, IN_UPDATE } place;
+    enum {
+        IN_NEXT_STEP,
+        IN_TRANSFER,
+        IN_AGREEMENT,
+        IN_COMPUTE,
+        IN_INSIDE,
+        IN_DRAIN,
+        IN_VOTE,
+        IN_UPDATE
+    } place;
     uint64_t place_since;
     bool able;
     struct snapshot {
@@ -89,19 +98,19 @@ struct world {
     struct quorum_core *lighthouse;
     uint64_t lighthouse_clock, lighthouse_back_at;
     struct stream *streams;
-    bool known[REPLICAS]; /* To this lighthouse. */
+    bool known[REPLICAS];                           /* To this lighthouse. */
     uint64_t cut_until[REPLICAS + 1][REPLICAS + 1]; /* The last is the lighthouse. */
 
     struct history *history;
     uint64_t promised_batches; /* No quorum of this lighthouse may start with fewer, unless it says so. */
     struct tally {
         uint64_t faults, commits, commits_by_verdict, replays, discards, heals, fall_backs, late;
-    } *tally;
+    } * tally;
 };
 
-#define FOR_EACH_PROCESS(world, each) \
-    for (struct process **at_ = &(world)->processes[0][0], *each; \
-         at_ < &(world)->processes[0][0] + (size_t)REPLICAS * RANKS; at_++) \
+#define FOR_EACH_PROCESS(world, each)                                                                        \
+    for (struct process **at_ = &(world)->processes[0][0], *each;                                            \
+         at_ < &(world)->processes[0][0] + (size_t)REPLICAS * RANKS; at_++)                                  \
         if (((each) = *at_))
 
 static inline uint64_t mix(uint64_t x) {

@@ -50,7 +50,9 @@ class Chaos:
 
     def inject(self):
         cluster, victim = self.cluster, self.random.choice(self.workers)
-        kind = self.random.choice(["kill", "kill", "stop", "lighthouse"] + ["partition"] * bool(cluster.network))
+        kind = self.random.choice(
+            ["kill", "kill", "stop", "lighthouse"] + ["partition"] * bool(cluster.network)
+        )
         if kind == "lighthouse" and not cluster.lighthouse.alive:
             kind = "kill"
         self.faults[kind] += 1
@@ -63,7 +65,9 @@ class Chaos:
             cluster.lighthouse.kill()
             self.undo.append(cluster.start_lighthouse)
         else:
-            hosts = self.random.sample([*self.names, "lighthouse"], self.random.randint(2, len(self.names) + 1))
+            hosts = self.random.sample(
+                [*self.names, "lighthouse"], self.random.randint(2, len(self.names) + 1)
+            )
             middle = self.random.randrange(1, len(hosts))
             cluster.network.cut(hosts[:middle], hosts[middle:])
             self.undo.append(cluster.network.mend)
@@ -85,7 +89,9 @@ class Chaos:
         def all_train_together():
             self.restart_the_dead()
             lasts = [worker.events[-1] if worker.events else {} for worker in self.workers]
-            return all(last.get("time", 0) > since and last["contributors"] == len(self.names) for last in lasts)
+            return all(
+                last.get("time", 0) > since and last["contributors"] == len(self.names) for last in lasts
+            )
 
         wait_until(all_train_together, "all replicas to train together", patience=90)
 
@@ -93,7 +99,9 @@ class Chaos:
         """A process that has been through many regroups must look like one that has been through few."""
         usages = [worker.usage() for worker in self.workers]
         for name, slack in (("descriptors", 8), ("threads", 4)):
-            assert max(usage[name] for usage in usages) <= min(usage[name] for usage in usages) + slack, usages
+            assert max(usage[name] for usage in usages) <= min(usage[name] for usage in usages) + slack, (
+                usages
+            )
 
     def run(self, faults):
         self.await_whole_job()

@@ -81,7 +81,9 @@ class Process:
     def await_(self, condition: Callable[[], T | None], what: str, patience: float = PATIENCE) -> T:
         def check() -> T | None:
             alive, result = self.alive, condition()
-            assert result or alive, f"{self.name} exited with {self.popen.returncode} before {what}:\n{self.log[-2000:]}"
+            assert result or alive, (
+                f"{self.name} exited with {self.popen.returncode} before {what}:\n{self.log[-2000:]}"
+            )
             return result
 
         return wait_until(check, f"{self.name}: {what}", patience)
@@ -120,7 +122,12 @@ class Process:
         status = Path(f"/proc/{self.popen.pid}/status").read_text()
         fields = {name: int(value) for name, value in re.findall(r"(\w+):\s+(\d+)", status)}
         descriptors = len(os.listdir(f"/proc/{self.popen.pid}/fd"))
-        return {"descriptors": descriptors, "threads": fields["Threads"], "kib": fields["VmRSS"], "peak_kib": fields["VmHWM"]}
+        return {
+            "descriptors": descriptors,
+            "threads": fields["Threads"],
+            "kib": fields["VmRSS"],
+            "peak_kib": fields["VmHWM"],
+        }
 
 
 class Cluster:
@@ -133,7 +140,9 @@ class Cluster:
         self.address = f"{network.address('lighthouse') if network else '127.0.0.1'}:0"
         self.lighthouse: Process
 
-    def spawn(self, name: str, command: Sequence[object], host: str = "lighthouse", /, **settings: object) -> Process:
+    def spawn(
+        self, name: str, command: Sequence[object], host: str = "lighthouse", /, **settings: object
+    ) -> Process:
         entry = self.network.enter(host) if self.network else []
         stem = self.folder / f"{len(self.processes):04}-{re.sub(r'[^a-z0-9-]', '_', name)[:40]}"
         self.processes.append(Process(name, [*entry, *command], environment(**settings), stem))
@@ -152,11 +161,15 @@ class Cluster:
         return self.workers[-1]
 
     def ranks(self, name: str, count: int, *arguments: str, **settings: object) -> list[Process]:
-        return [self.worker(name, *arguments, RANK=rank, WORLD_SIZE=count, **settings) for rank in range(count)]
+        return [
+            self.worker(name, *arguments, RANK=rank, WORLD_SIZE=count, **settings) for rank in range(count)
+        ]
 
     def start(self, *replicas: str, **settings: object) -> list[Process]:
         """Starts a job. Each replica is a name, followed by any arguments of its own."""
-        return [self.worker(*replica.split(), start_replicas=len(replicas), **settings) for replica in replicas]
+        return [
+            self.worker(*replica.split(), start_replicas=len(replicas), **settings) for replica in replicas
+        ]
 
     def convoy(self, *arguments: str, **settings: object) -> subprocess.CompletedProcess[str]:
         entry = self.network.enter("lighthouse") if self.network else []
@@ -185,7 +198,9 @@ class Cluster:
         batches = [batch for step in steps for batch in step["batches"]]
         assert len(set(batches)) == len(batches), "a batch was used twice"
         passed_over = set(range(max(batches))) - set(batches)
-        assert all(batch > min(steps[0]["batches"]) for batch in passed_over), f"batches {passed_over} were lost"
+        assert all(batch > min(steps[0]["batches"]) for batch in passed_over), (
+            f"batches {passed_over} were lost"
+        )
         return steps[::-1]
 
     def finish(self, *workers: Process) -> list[Event]:
@@ -218,5 +233,11 @@ class Cluster:
             self.network.close()
         for process in self.processes:
             status, log = process.popen.returncode, process.log
-            crashed = -status in (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGPIPE)
+            crashed = -status in (
+                signal.SIGSEGV,
+                signal.SIGABRT,
+                signal.SIGBUS,
+                signal.SIGFPE,
+                signal.SIGPIPE,
+            )
             assert not crashed and not re.search("Sanitizer|runtime error|WRONG RESULT", log), log[-6000:]

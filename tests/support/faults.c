@@ -15,8 +15,9 @@ static atomic_uint_fast64_t current_step;
 static atomic_bool spent;
 
 bool faults_arm(const char *text) {
-    static const char *const names[] = {"compute", "reduce", "vote",  "connect", "replay", "heal",     "serve",
-                                        "lie",     "reset",  "break", "flip",    "short",  "throttle", "commit-alone"};
+    static const char *const names[] = {"compute", "reduce", "vote",     "connect",     "replay",
+                                        "heal",    "serve",  "lie",      "reset",       "break",
+                                        "flip",    "short",  "throttle", "commit-alone"};
     size_t length = strcspn(text, "@");
     text_format(armed, sizeof armed, "%.*s", (int)length, text);
     size_t skipped = !strncmp(armed, "kill-", 5) || !strncmp(armed, "stop-", 5) ? 5 : 0;
@@ -53,15 +54,13 @@ void faults_in_compute(uint64_t step) {
 }
 
 static void reset_links(struct mesh *mesh) {
-    FOR_EACH_PEER(mesh, peer)
+    FOR_EACH_PEER (mesh, peer)
         shutdown(mesh->links[peer].socket, SHUT_RDWR);
 }
 
 /* The first pass sends what the sockets take, so a fault after it finds the collective under way. */
 static convoy_status advance_collective(struct mesh *mesh, uint64_t deadline_ms, struct error *error) {
-    static struct {
-        uint64_t group, step;
-    } last = {.step = UINT64_MAX};
+    static struct { uint64_t group, step; } last = {.step = UINT64_MAX};
     struct group *group = &mesh->base;
     struct collective *collective = mesh->collective;
     bool is_vote = collective->signature.is_vote;
@@ -101,15 +100,16 @@ static convoy_status faulty_advance(struct group *group, uint64_t deadline_ms, s
 
 static struct backend faulty_backend;
 
-static convoy_status faulty_listen(const struct address *host, struct endpoint **endpoint, struct error *error) {
+static convoy_status faulty_listen(const struct address *host, struct endpoint **endpoint,
+                                   struct error *error) {
     convoy_status status = socket_backend.listen(host, endpoint, error);
     if (!status)
         (*endpoint)->backend = &faulty_backend;
     return status;
 }
 
-static convoy_status faulty_open(struct endpoint *endpoint, const struct membership *membership, struct group **group,
-                                 struct error *error) {
+static convoy_status faulty_open(struct endpoint *endpoint, const struct membership *membership,
+                                 struct group **group, struct error *error) {
     convoy_status status = socket_backend.open(endpoint, membership, group, error);
     if (!status)
         (*group)->backend = &faulty_backend;
@@ -167,14 +167,16 @@ convoy_status __wrap_http_server_start(struct address *address, http_handler *ha
     return __real_http_server_start(address, *armed ? faulty_handler : handler, context, server, error);
 }
 
-convoy_status __wrap_snapshot_fetch(const struct fetch *fetch, struct snapshot **snapshot, struct error *error) {
+convoy_status __wrap_snapshot_fetch(const struct fetch *fetch, struct snapshot **snapshot,
+                                    struct error *error) {
     struct fetch watched = *fetch;
     honest_watch = fetch->watch;
     watched.watch = *armed ? faulty_watch : fetch->watch;
     return __real_snapshot_fetch(&watched, snapshot, error);
 }
 
-void __wrap_snapshot_server_publish(struct snapshot_server *server, struct snapshot *snapshot, const char *secret) {
+void __wrap_snapshot_server_publish(struct snapshot_server *server, struct snapshot *snapshot,
+                                    const char *secret) {
     if (snapshot && is_due("flip"))
         snapshot->bytes[(size_t)random() % snapshot->size] ^= 0x10;
     __real_snapshot_server_publish(server, snapshot, secret);

@@ -13,7 +13,13 @@ def _run(*command: str, script: str | None = None) -> None:
 @functools.cache
 def available() -> bool:
     try:
-        _run("unshare", "--net", "sh", "-c", "ip link add one type veth && ip link add hub type bridge && nft add table inet t")
+        _run(
+            "unshare",
+            "--net",
+            "sh",
+            "-c",
+            "ip link add one type veth && ip link add hub type bridge && nft add table inet t",
+        )
     except (OSError, subprocess.CalledProcessError):
         return False
     return os.geteuid() == 0
@@ -30,7 +36,9 @@ class Network:
     def _add_namespace(self, host: str) -> None:
         # The namespace lasts as long as this process, which ends when we do. So nothing is left behind.
         command = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
-        keeper = self._keepers[host] = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        keeper = self._keepers[host] = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
         assert keeper.stdout and keeper.stdout.readline()
         self._ip(host, "link set lo up")
 

@@ -18,46 +18,40 @@
 #define NEVER UINT64_MAX
 
 /* Each is given as name=number, or as a bare name for 1. */
-#define SETTINGS(X) \
-    X(steps, 0)            /* 0: until it is told to leave. */ \
-    X(delay_ms, 2)         /* In each step in which it has batches. */ \
-    X(gradient, 1000)      /* Elements. */ \
-    X(ballast, 16384)      /* Bytes of state. */ \
-    X(in_place, 0) \
-    X(read, 0)             /* Wait for the mean before the commit. */ \
-    X(gather, 0)           /* Also run a collective that depends on who the members are. */ \
-    X(extremes, 0)         /* Also check a sum, a minimum and a maximum. */ \
-    X(tokens, 0)           /* Weigh the mean by a number of tokens. */ \
-    X(adam, 0)             /* Keep moments, allocated by the first update. */ \
-    X(untracked, 0) \
-    X(veto_from, NEVER)    /* Veto every attempt from this step on. */ \
-    X(veto_once, 0)        /* Veto the first attempt at each step that is a multiple of this. */ \
-    X(bad_batch, NEVER)    /* Its gradient is NaN, which a continuation vetoes. */ \
-    X(skip_after, NEVER)   /* Skip the bad batch after this many retries. */ \
-    X(spin_at, NEVER)      /* Never finish this step. */ \
-    X(spin_after, NEVER)   /* Never finish this step's update. */ \
-    X(odd_type, 0) \
-    X(odd_order, 0) \
-    X(hold_ms, 0) \
-    X(fork, 0)             /* Leave a child around for a few seconds, as a data loader would. */
+#define SETTINGS(X)                                                                                          \
+    X(steps, 0)       /* 0: until it is told to leave. */                                                    \
+    X(delay_ms, 2)    /* In each step in which it has batches. */                                            \
+    X(gradient, 1000) /* Elements. */                                                                        \
+    X(ballast, 16384) /* Bytes of state. */                                                                  \
+    X(in_place, 0)                                                                                           \
+    X(read, 0)     /* Wait for the mean before the commit. */                                                \
+    X(gather, 0)   /* Also run a collective that depends on who the members are. */                          \
+    X(extremes, 0) /* Also check a sum, a minimum and a maximum. */                                          \
+    X(tokens, 0)   /* Weigh the mean by a number of tokens. */                                               \
+    X(adam, 0)     /* Keep moments, allocated by the first update. */                                        \
+    X(untracked, 0)                                                                                          \
+    X(veto_from, NEVER)  /* Veto every attempt from this step on. */                                         \
+    X(veto_once, 0)      /* Veto the first attempt at each step that is a multiple of this. */               \
+    X(bad_batch, NEVER)  /* Its gradient is NaN, which a continuation vetoes. */                             \
+    X(skip_after, NEVER) /* Skip the bad batch after this many retries. */                                   \
+    X(spin_at, NEVER)    /* Never finish this step. */                                                       \
+    X(spin_after, NEVER) /* Never finish this step's update. */                                              \
+    X(odd_type, 0)                                                                                           \
+    X(odd_order, 0)                                                                                          \
+    X(hold_ms, 0)                                                                                            \
+    X(fork, 0) /* Leave a child around for a few seconds, as a data loader would. */
 
 #define DECLARE(name, usual) uint64_t name;
 #define USUAL(name, usual) usual,
 #define DESCRIBE(name, usual) {#name, &settings.name},
 
-static struct {
-    SETTINGS(DECLARE)
-} settings = {SETTINGS(USUAL)};
+static struct { SETTINGS(DECLARE) } settings = {SETTINGS(USUAL)};
 
 static convoy_manager *manager;
-static struct {
-    int64_t digest, applied;
-} model;
+static struct { int64_t digest, applied; } model;
 static uint8_t *ballast;
 static float *moments, *own, *mean;
-static struct {
-    double sum, least, most;
-} own_extremes, extremes;
+static struct { double sum, least, most; } own_extremes, extremes;
 static int32_t members[1024];
 
 static void expect(bool holds, const char *what) {
@@ -81,10 +75,10 @@ static void print_event(const char *event, uint64_t step, const char *parent) {
     uint64_t hash = 0, now = clock_us();
     convoy_state_hash(manager, &hash);
     printf("{\"event\": \"%s\", \"time\": %.6f, \"step\": %" PRIu64 ", \"tag\": \"%s\", \"parent\": \"%s\", "
-           "\"hash\": \"%016" PRIx64 "\", \"contributors\": %u, \"discarded\": %" PRIu64 ", \"replays\": %" PRIu64
-           ", \"heals\": %" PRIu64 ", \"heal_ms\": %.3f, \"batches\": [",
-           event, (double)now / 1e6, step, progress.tag, parent, hash, progress.contributors, progress.discarded,
-           progress.replays, progress.heals, progress.last_heal_ms);
+           "\"hash\": \"%016" PRIx64 "\", \"contributors\": %u, \"discarded\": %" PRIu64
+           ", \"replays\": %" PRIu64 ", \"heals\": %" PRIu64 ", \"heal_ms\": %.3f, \"batches\": [",
+           event, (double)now / 1e6, step, progress.tag, parent, hash, progress.contributors,
+           progress.discarded, progress.replays, progress.heals, progress.last_heal_ms);
     for (size_t i = 0; i < progress.batch_count; i++)
         printf("%s%" PRIu64, i ? ", " : "", progress.batches[i]);
     puts("]}");
@@ -93,14 +87,17 @@ static void print_event(const char *event, uint64_t step, const char *parent) {
 
 static convoy_status save_moments(void *unused, convoy_state *state) {
     (void)unused;
-    return moments ? convoy_state_put(state, "first", &(convoy_tensor){moments, settings.gradient}) : CONVOY_OK;
+    return moments ? convoy_state_put(state, "first", &(convoy_tensor){moments, settings.gradient})
+                   : CONVOY_OK;
 }
 
 static convoy_status load_moments(void *unused, const convoy_state *state) {
     (void)unused;
     const convoy_tensor *saved = convoy_state_find(state, "first");
     free(moments);
-    moments = saved ? memcpy(malloc(saved->count * sizeof *moments), saved->data, saved->count * sizeof *moments) : NULL;
+    moments =
+        saved ? memcpy(malloc(saved->count * sizeof *moments), saved->data, saved->count * sizeof *moments)
+              : NULL;
     return CONVOY_OK;
 }
 
@@ -149,7 +146,8 @@ static void veto_if_not_a_number(void *result, convoy_status status) {
 }
 
 static void reduce_number(double *from, double *to, convoy_reduction reduction) {
-    convoy_allreduce(manager, &(convoy_tensor){from, 1, CONVOY_F64}, &(convoy_tensor){to, 1, CONVOY_F64}, reduction, NULL);
+    convoy_allreduce(manager, &(convoy_tensor){from, 1, CONVOY_F64}, &(convoy_tensor){to, 1, CONVOY_F64},
+                     reduction, NULL);
 }
 
 static void reduce_extremes(void) {
@@ -177,8 +175,8 @@ static void communicate(const convoy_step *step) {
     check_ranks(step);
     if (settings.extremes && settings.odd_order)
         reduce_extremes();
-    convoy_allreduce(manager, &(convoy_tensor){own, settings.gradient, dtype}, &(convoy_tensor){mean, settings.gradient, dtype},
-                     CONVOY_MEAN, &future);
+    convoy_allreduce(manager, &(convoy_tensor){own, settings.gradient, dtype},
+                     &(convoy_tensor){mean, settings.gradient, dtype}, CONVOY_MEAN, &future);
     if (settings.extremes && !settings.odd_order)
         reduce_extremes();
     memset(members, 0xff, step->member_count * sizeof *members);
@@ -190,7 +188,8 @@ static void communicate(const convoy_step *step) {
         convoy_future_then(future, veto_if_not_a_number, mean);
     if (settings.read)
         convoy_future_wait(future, -1);
-    if (step->index >= settings.veto_from || (settings.veto_once && step->index % settings.veto_once == 0 && !step->retries))
+    if (step->index >= settings.veto_from ||
+        (settings.veto_once && step->index % settings.veto_once == 0 && !step->retries))
         convoy_veto(manager, "told to");
 }
 
@@ -207,9 +206,11 @@ static void check_results(const convoy_step *step) {
         batch_sum += (double)batch;
     }
     for (size_t i = 0; i < settings.gradient; i++)
-        expect(mean[i] == (weight ? sums[i % 7] / (float)weight : 0), "the mean is not that of the step's batches");
+        expect(mean[i] == (weight ? sums[i % 7] / (float)weight : 0),
+               "the mean is not that of the step's batches");
     double first = 1 + (double)progress.batches[0];
-    expect(!settings.extremes || (extremes.sum == batch_sum && extremes.least == first && extremes.most == -first),
+    expect(!settings.extremes ||
+               (extremes.sum == batch_sum && extremes.least == first && extremes.most == -first),
            "a sum, minimum or maximum is wrong");
     for (uint32_t i = 0; settings.gather && i < step->member_count; i++)
         expect(members[i] == (int32_t)i, "the all-gather is wrong");

@@ -1,7 +1,7 @@
 /* The public API, with replicas as threads and a lighthouse in the same process. */
 #include "lighthouse/service.h"
-#include "transport/rpc.h"
 #include "tests/unit/unit.h"
+#include "transport/rpc.h"
 #include <convoy/convoy.h>
 #include <stdatomic.h>
 
@@ -28,8 +28,9 @@ static void *run_replica(void *argument) {
     convoy_manager *manager = NULL;
     convoy_step step;
     float weight = 0;
-    convoy_options options = {sizeof options, lighthouse_address, replica->job, replica->name, "token",
-                              .ranks = 1, .steps = 1, .start_replicas = REPLICAS, .log = stay_quiet};
+    convoy_options options = {sizeof options,   lighthouse_address, replica->job, replica->name,
+                              "token",          .ranks = 1,         .steps = 1,   .start_replicas = REPLICAS,
+                              .log = stay_quiet};
     CHECK(!convoy_open(&options, &manager) && !convoy_track(manager, "weight", F32(&weight, 1)));
     CHECK(!convoy_next_step(manager, &step) && step.member_count == REPLICAS);
     replica->act(manager, &step);
@@ -57,7 +58,8 @@ static void take_note(void *context, convoy_status status) {
     atomic_fetch_add(&watcher->calls, 1);
 }
 
-/* The last member holds back, so the others' futures stay pending. Then each learns the result its own way. */
+/* The last member holds back, so the others' futures stay pending. Then each learns the result its own way.
+ */
 static void use_futures(convoy_manager *manager, const convoy_step *step) {
     float *data = calloc(LARGE, sizeof *data);
     data[LARGE - 1] = (float)(3 * step->member + 3);
@@ -65,7 +67,8 @@ static void use_futures(convoy_manager *manager, const convoy_step *step) {
     struct watcher watcher = {data};
     if (step->member < 2) {
         CHECK(!convoy_allreduce(manager, F32(data, LARGE), F32(data, LARGE), CONVOY_MEAN, &future));
-        CHECK(convoy_future_poll(future) == CONVOY_PENDING && convoy_future_wait(future, 20) == CONVOY_PENDING);
+        CHECK(convoy_future_poll(future) == CONVOY_PENDING &&
+              convoy_future_wait(future, 20) == CONVOY_PENDING);
     }
     pthread_barrier_wait(&barrier);
     if (step->member == 2)
@@ -97,7 +100,8 @@ static void use_every_collective(convoy_manager *manager, const convoy_step *ste
     convoy_alltoall(manager, F32(blocks, REPLICAS), F32(exchanged, REPLICAS), NULL);
     convoy_future *future = NULL;
     convoy_receive(manager, F32(&received, 1), previous, &future);
-    CHECK(convoy_future_wait(future, 20) == CONVOY_PENDING); /* The sends come while the receives are under way. */
+    CHECK(convoy_future_wait(future, 20) ==
+          CONVOY_PENDING); /* The sends come while the receives are under way. */
     pthread_barrier_wait(&barrier);
     convoy_send(manager, F32(&me, 1), next, NULL);
     CHECK(!convoy_commit(manager) && shared == 2 && scattered == 10 + me && received == (float)previous);
@@ -132,7 +136,8 @@ static void send_malformed(struct rpc_loop *loop, const char *bytes, size_t size
     struct rpc_event event = rpc_next(loop, clock_ms() + 30000);
     const char *problem = NULL;
     Wire__Order *order = wire_read_order(event.data, event.size, &problem);
-    CHECK(order && order->body_case == WIRE__ORDER__BODY_DISMISSAL && strstr(order->dismissal->text, expected));
+    CHECK(order && order->body_case == WIRE__ORDER__BODY_DISMISSAL &&
+          strstr(order->dismissal->text, expected));
     CHECK(rpc_next(loop, clock_ms() + 30000).kind == RPC_CLOSED);
     wire_free(order);
 }
@@ -173,11 +178,11 @@ static void expect_invalid(convoy_manager *manager, const char *words) {
     assert_int_equal(convoy_close(manager), CONVOY_INVALID);
 }
 
-#define EXPECT_INVALID(in_step, calls, words) \
-    do { \
-        convoy_manager *m = open_alone(in_step); \
-        calls; \
-        expect_invalid(m, words); \
+#define EXPECT_INVALID(in_step, calls, words)                                                                \
+    do {                                                                                                     \
+        convoy_manager *m = open_alone(in_step);                                                             \
+        calls;                                                                                               \
+        expect_invalid(m, words);                                                                            \
     } while (0)
 
 static void misuse_ends_the_loop_with_a_message(void **state) {
@@ -188,14 +193,18 @@ static void misuse_ends_the_loop_with_a_message(void **state) {
     EXPECT_INVALID(false, convoy_broadcast(m, F32(data, 1), 0, NULL), "belongs between");
     EXPECT_INVALID(true, convoy_broadcast(m, F32(data, 1), 3, NULL), "cannot name member 3");
     EXPECT_INVALID(true, convoy_allreduce(m, F32(data, 2), F32(data + 1, 2), CONVOY_SUM, NULL), "overlap");
-    EXPECT_INVALID(true, convoy_allreduce(m, F32(data, 1), F32(data + 1, 3), CONVOY_SUM, NULL), "f32[1] into f32[3]");
+    EXPECT_INVALID(true, convoy_allreduce(m, F32(data, 1), F32(data + 1, 3), CONVOY_SUM, NULL),
+                   "f32[1] into f32[3]");
     EXPECT_INVALID(true, convoy_allreduce(m, NULL, F32(data, 1), CONVOY_SUM, NULL), "has no data");
     EXPECT_INVALID(true, convoy_set_weight(m, -1), "not negative");
-    EXPECT_INVALID(true, (convoy_allreduce(m, F32(data, 1), F32(data, 1), CONVOY_MEAN, NULL), convoy_set_weight(m, 1)), "before the step's first mean");
+    EXPECT_INVALID(
+        true, (convoy_allreduce(m, F32(data, 1), F32(data, 1), CONVOY_MEAN, NULL), convoy_set_weight(m, 1)),
+        "before the step's first mean");
     EXPECT_INVALID(true, convoy_skip_batch(m, 5), "batch 5 was not dealt");
     EXPECT_INVALID(true, convoy_track(m, "late", F32(data, 1)), "before the first convoy_next_step");
     EXPECT_INVALID(false, convoy_track(m, "__metadata__", F32(data, 1)), "cannot name state");
-    EXPECT_INVALID(false, (convoy_track(m, "w", F32(data, 1)), convoy_track_local(m, "w", F32(data, 1))), "\"w\" is taken");
+    EXPECT_INVALID(false, (convoy_track(m, "w", F32(data, 1)), convoy_track_local(m, "w", F32(data, 1))),
+                   "\"w\" is taken");
     convoy_manager *manager = NULL;
     convoy_open(&(convoy_options){0}, &manager);
     expect_invalid(manager, "set it to sizeof(convoy_options)");
@@ -221,8 +230,10 @@ int main(void) {
     struct lighthouse *lighthouse = NULL;
     struct logger logger = {CONVOY_LOG_ERROR};
     struct error error;
-    CHECK(!clearenv() && !pthread_barrier_init(&barrier, NULL, REPLICAS) && !address_parse("127.0.0.1:0", &listening, &error));
-    CHECK(!lighthouse_start(&(struct lighthouse_options){"token", &logger, true}, &listening, &lighthouse, &error));
+    CHECK(!clearenv() && !pthread_barrier_init(&barrier, NULL, REPLICAS) &&
+          !address_parse("127.0.0.1:0", &listening, &error));
+    CHECK(!lighthouse_start(&(struct lighthouse_options){"token", &logger, true}, &listening, &lighthouse,
+                            &error));
     address_format(&listening, lighthouse_address);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_mean_is_divided_before_any_wait_poll_or_continuation_sees_it),

@@ -1,4 +1,5 @@
-/* Holds a back end to the contract of collectives/backend.h. Usage: conformance BACKEND. Members are threads. */
+/* Holds a back end to the contract of collectives/backend.h. Usage: conformance BACKEND. Members are threads.
+ */
 #include "collectives/backend.h"
 #include "collectives/reduce.h"
 #include "tests/unit/unit.h"
@@ -31,7 +32,8 @@ static convoy_status join(struct member *member, uint64_t id) {
     const struct team *team = member->team;
     if (member->group)
         backend->close(member->group);
-    struct membership membership = {id, member->secret, member->self, team->size, team->peers, team->link_timeout_ms, &member->alarm};
+    struct membership membership = {id,          member->secret,        member->self,  team->size,
+                                    team->peers, team->link_timeout_ms, &member->alarm};
     CHECK(!backend->open(member->endpoint, &membership, &member->group, &member->error));
     return backend->advance(member->group, clock_ms() + PATIENCE_MS, &member->error);
 }
@@ -89,7 +91,8 @@ static convoy_status perform(struct member *member, convoy_collective request, d
 
 /* Any member can make any other's input. Floats get exponents near 0, so that sums round but stay finite. */
 static convoy_tensor make_input(uint64_t seed, uint32_t owner, convoy_dtype dtype, size_t count) {
-    static const uint8_t tops[DTYPE_COUNT] = {[CONVOY_F32] = 0x3f, [CONVOY_F64] = 0x3f, [CONVOY_F16] = 0x3c, [CONVOY_BF16] = 0x3f};
+    static const uint8_t tops[DTYPE_COUNT] = {
+        [CONVOY_F32] = 0x3f, [CONVOY_F64] = 0x3f, [CONVOY_F16] = 0x3c, [CONVOY_BF16] = 0x3f};
     size_t size = dtype_size(dtype);
     uint8_t *bytes = malloc(count * size + 8);
     uint64_t random = seed * 31 + owner;
@@ -120,14 +123,16 @@ static struct trial draw_trial(uint64_t seed, uint32_t size) {
     trial.reduction = next_random(&random) % (CONVOY_MAX + 1);
     size_t limit = limits[next_random(&random) % LENGTH(limits)];
     trial.block = next_random(&random) % limit;
-    trial.in_place = trial.kind == CONVOY_BROADCAST || (trial.kind != CONVOY_ALLTOALL && next_random(&random) % 2);
+    trial.in_place =
+        trial.kind == CONVOY_BROADCAST || (trial.kind != CONVOY_ALLTOALL && next_random(&random) % 2);
     trial.root = next_random(&random) % size;
     for (uint32_t i = 0; i < size; i++)
         trial.weights[i] = (double)(next_random(&random) % 4);
     return trial;
 }
 
-static void compute_expected(const struct trial *trial, const convoy_tensor *inputs, uint32_t self, uint32_t size, uint8_t *out) {
+static void compute_expected(const struct trial *trial, const convoy_tensor *inputs, uint32_t self,
+                             uint32_t size, uint8_t *out) {
     size_t bytes = trial->block * dtype_size(trial->dtype);
     size_t offset = trial->kind == CONVOY_REDUCE_SCATTER || trial->kind == CONVOY_ALLTOALL ? self * bytes : 0;
     const void *sources[MOST];
@@ -159,11 +164,13 @@ static void run_trial(struct member *member, const struct trial *trial) {
     compute_expected(trial, inputs, self, size, expected);
 
     convoy_tensor input = {space, trial->block * input_blocks, trial->dtype};
-    convoy_tensor output = {space + (trial->in_place ? 0 : size * bytes), trial->block * output_blocks, trial->dtype};
+    convoy_tensor output = {space + (trial->in_place ? 0 : size * bytes), trial->block * output_blocks,
+                            trial->dtype};
     if (trial->in_place && input_blocks != output_blocks)
         (kind == CONVOY_ALLGATHER ? &input : &output)->data = space + self * bytes;
     memcpy(input.data, inputs[self].data, input_blocks * bytes);
-    CHECK(!perform(member, (convoy_collective){kind, .input = &input, &output, trial->reduction, trial->root}, trial->weights[self]));
+    CHECK(!perform(member, (convoy_collective){kind, .input = &input, &output, trial->reduction, trial->root},
+                   trial->weights[self]));
     CHECK(!memcmp(output.data, expected, output_blocks * bytes));
     CHECK(trial->in_place || !memcmp(input.data, inputs[self].data, input_blocks * bytes));
     for (uint32_t i = 0; i < size; i++)
@@ -188,7 +195,8 @@ static void every_collective_gives_the_expected_bits(void **state) {
 
 /* Everyone sends first, and more than any buffer on the way can hold. */
 static void pass_around(struct member *member) {
-    uint32_t size = member->team->size, next = (member->self + 1) % size, previous = (member->self + size - 1) % size;
+    uint32_t size = member->team->size, next = (member->self + 1) % size,
+             previous = (member->self + size - 1) % size;
     size_t counts[] = {16 * MIB, 0, 5};
     convoy_tensor sent[3], received[3];
     struct collective operations[6];
@@ -197,7 +205,8 @@ static void pass_around(struct member *member) {
         sent[i] = make_input(i, member->self, CONVOY_U8, counts[i]);
         received[i] = make_input(9, 0, CONVOY_U8, counts[i]);
         operations[i] = prepare(member, (convoy_collective){CONVOY_SEND, .input = &sent[i], .peer = next});
-        operations[3 + i] = prepare(member, (convoy_collective){CONVOY_RECEIVE, .output = &received[i], .peer = previous});
+        operations[3 + i] =
+            prepare(member, (convoy_collective){CONVOY_RECEIVE, .output = &received[i], .peer = previous});
     }
     for (size_t i = 0; i < 6; i++)
         backend->submit(member->group, &operations[i]);

@@ -12,7 +12,8 @@ static double decode_half(unsigned bits, convoy_dtype dtype) {
     int fraction_bits = dtype == CONVOY_F16 ? 10 : 7, top = dtype == CONVOY_F16 ? 31 : 255;
     int exponent = (int)(bits & 0x7fff) >> fraction_bits, fraction = (int)bits & ((1 << fraction_bits) - 1);
     double size = exponent == top ? (fraction ? NAN : INFINITY)
-                                  : ldexp(fraction + (exponent ? 1 << fraction_bits : 0), MAX(exponent, 1) - top / 2 - fraction_bits);
+                                  : ldexp(fraction + (exponent ? 1 << fraction_bits : 0),
+                                          MAX(exponent, 1) - top / 2 - fraction_bits);
     return bits & 0x8000 ? -size : size;
 }
 
@@ -20,7 +21,8 @@ static double round_to_half(double value, convoy_dtype dtype) {
     int fraction_bits = dtype == CONVOY_F16 ? 10 : 7, largest = dtype == CONVOY_F16 ? 15 : 127;
     if (!isfinite(value) || value == 0)
         return value;
-    double unit = ldexp(1, MAX(ilogb(value), 1 - largest) - fraction_bits), rounded = nearbyint(value / unit) * unit;
+    double unit = ldexp(1, MAX(ilogb(value), 1 - largest) - fraction_bits),
+           rounded = nearbyint(value / unit) * unit;
     return fabs(rounded) >= ldexp(2, largest) ? copysign(INFINITY, value) : rounded;
 }
 
@@ -35,7 +37,8 @@ static double expected_at(const struct reduction *r, size_t i) {
     for (size_t s = 1; s < r->source_count; s++) {
         double next = value_at(r->sources[s], r->dtype, i);
         if (r->operation == CONVOY_MIN || r->operation == CONVOY_MAX)
-            result = isnan(next) || (r->operation == CONVOY_MIN ? next < result : next > result) ? next : result;
+            result =
+                isnan(next) || (r->operation == CONVOY_MIN ? next < result : next > result) ? next : result;
         else
             result = r->dtype == CONVOY_F64 ? result + next : (float)result + (float)next;
     }
@@ -75,7 +78,8 @@ static void floats_are_rounded_once_and_alike_by_every_kernel(void **state) {
 static void integers_wrap_in_sums_but_not_in_means(void **state) {
     (void)state;
     int64_t wide[2][3] = {{INT64_MAX, -7, -5}, {INT64_MAX, 0, -9}}, out[3];
-    const int64_t expected[4][3] = {{-2, -7, -14}, {INT64_MAX, -3, -7}, {INT64_MAX, -7, -9}, {INT64_MAX, 0, -5}};
+    const int64_t expected[4][3] = {
+        {-2, -7, -14}, {INT64_MAX, -3, -7}, {INT64_MAX, -7, -9}, {INT64_MAX, 0, -5}};
     for (convoy_reduction operation = CONVOY_SUM; operation <= CONVOY_MAX; operation++) {
         reduce(&(struct reduction){CONVOY_I64, operation, 2, (const void *[]){wide[0], wide[1]}, 2, out, 3});
         assert_memory_equal(out, expected[operation], sizeof out);

@@ -29,7 +29,8 @@ static bool go_on(void *context, size_t bytes) {
 
 static convoy_status fetch(const char *secret, struct snapshot **snapshot) {
     static const struct logger silent = {CONVOY_LOG_ERROR};
-    return snapshot_fetch(&(struct fetch){address, secret, 10000, &silent, accept_any, go_on}, snapshot, &error);
+    return snapshot_fetch(&(struct fetch){address, secret, 10000, &silent, accept_any, go_on}, snapshot,
+                          &error);
 }
 
 static struct snapshot *take(size_t first) {
@@ -128,7 +129,8 @@ static void a_forged_header_is_refused_or_stays_in_bounds(void **state) {
 
 int main(void) {
     struct address listening;
-    CHECK(!address_parse("127.0.0.1:0", &listening, &error) && !snapshot_server_start(&listening, &server, &error));
+    CHECK(!address_parse("127.0.0.1:0", &listening, &error) &&
+          !snapshot_server_start(&listening, &server, &error));
     address_format(&listening, address);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_snapshot_is_a_deep_copy_that_arrives_whole),
