@@ -99,7 +99,7 @@ static convoy_status token_read(char *path, char text[TOKEN_LIMIT + 2], struct e
 }
 
 convoy_status token_load(const char *given, char **token, struct error *error) {
-    char source[PATH_MAX] = "the options or CONVOY_TOKEN", stored[TOKEN_LIMIT + 2];
+    char source[PATH_MAX] = "the options or CONVOY_TOKEN", stored[TOKEN_LIMIT + 2] = "";
     const char *text = given && *given ? given : getenv("CONVOY_TOKEN");
     if (!text || !*text) {
         if (token_read(source, stored, error))

@@ -17,7 +17,8 @@ enum {
 /* Like snprintf, but the result is one line that is safe to print: control characters become '?', and
  * truncation does not split a character. */
 void text_format(char *out, size_t size, const char *format, ...) PRINTF_LIKE(3);
-void text_vformat(char *out, size_t size, const char *format, va_list arguments);
+void text_vformat(char *out, size_t size, const char *format, va_list arguments)
+    __attribute__((format(printf, 3, 0)));
 #define TEXT_COPY(array, text) text_format(array, sizeof(array), "%s", text)
 
 /* Whether `text` is non-empty UTF-8 without control characters that fits a buffer of `size`. */

@@ -35,7 +35,7 @@ static json_t *describe_tensor(const convoy_tensor *tensor, size_t offset) {
             return NULL;
         }
     return json_pack("{s:s, s:o, s:[I, I]}", "dtype", dtypes[tensor->dtype], "shape", shape, "data_offsets",
-                     (json_int_t)offset, (json_int_t)(offset + tensor_bytes(tensor)));
+                     (json_int_t)offset, (json_int_t)offset + (json_int_t)tensor_bytes(tensor));
 }
 
 /* Wider types go first, which aligns every tensor without the gaps that safetensors forbids. Returns the

@@ -25,7 +25,6 @@ static int64_t integer_mean(const struct reduction *r, size_t i) {
 }
 
 /* Works in blocks on the stack, which the compiler vectorises and which let the output be a source. */
-/* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types */
 #define DEFINE_INTEGER_KERNEL(name, type, unsigned_type)                                                     \
     static void name(const struct reduction *r) {                                                            \
         type block[512];                                                                                     \
@@ -49,7 +48,6 @@ static int64_t integer_mean(const struct reduction *r, size_t i) {
             memcpy((type *)r->output + start, block, length * sizeof(type));                                 \
         }                                                                                                    \
     }
-/* NOLINTEND(bugprone-macro-parentheses) */
 
 DEFINE_INTEGER_KERNEL(reduce_i32, int32_t, uint32_t)
 DEFINE_INTEGER_KERNEL(reduce_i64, int64_t, uint64_t)

@@ -85,9 +85,9 @@ INLINE words load(const char *from, size_t bytes, convoy_dtype dtype) {
 }
 
 INLINE words is_nan(words value, convoy_dtype dtype) {
-    /* NOLINTNEXTLINE(misc-redundant-expression): that is the test */
-    return dtype == CONVOY_F64 ? (words)((doubles)value != (doubles)value)
-                               : (words)((floats)value != (floats)value);
+    words same = value;
+    return dtype == CONVOY_F64 ? (words)((doubles)value != (doubles)same)
+                               : (words)((floats)value != (floats)same);
 }
 
 INLINE void store(char *to, size_t bytes, words value, convoy_dtype dtype) {

@@ -89,14 +89,12 @@ struct quorum_core {
     size_t action_count, action_capacity, actions_taken;
 };
 
-/* NOLINTBEGIN(bugprone-macro-parentheses): `each` is declared */
 #define FOR_EACH_REPLICA(job, each) for (struct replica *each = (job)->replicas; each; each = each->next)
 #define FOR_EACH_MEMBER(job, each)                                                                           \
     FOR_EACH_REPLICA (job, each)                                                                             \
         if (each->member)
 #define FOR_EACH_RANK(replica, each)                                                                         \
     for (struct process *each = (replica)->ranks; each < (replica)->ranks + (replica)->rank_count; each++)
-/* NOLINTEND(bugprone-macro-parentheses) */
 
 static inline void *checked(void *allocation) {
     if (!allocation)

@@ -199,7 +199,7 @@ static void form_family(struct replica *replica) {
     if (replica_connected(replica) < replica->rank_count)
         return;
     replica->id = id;
-    if (replica->rank_count == 1)
+    if (replica->rank_count < 2)
         return;
     Wire__Family family = WIRE__FAMILY__INIT;
     family.id = id;

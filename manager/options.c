@@ -26,9 +26,9 @@ static convoy_status load_numbers(const convoy_options *options, struct config *
     Wire__Settings *settings = &config->settings;
     const struct {
         const char *name, *variable;
-        uint32_t given, *value, usual, least, most;
+        uint32_t *value, given, usual, least, most;
     } numbers[] = {
-#define NUMBER(name, NAME, owner, ...) {#name, "CONVOY_" #NAME, options->name, &(owner)->name, __VA_ARGS__}
+#define NUMBER(name, NAME, owner, ...) {#name, "CONVOY_" #NAME, &(owner)->name, options->name, __VA_ARGS__}
         NUMBER(batches_per_step, BATCHES_PER_STEP, settings, 0, 0, MAX_BATCHES_PER_STEP),
         NUMBER(min_replicas, MIN_REPLICAS, settings, 1, 1, MAX_REPLICAS),
         NUMBER(max_replicas, MAX_REPLICAS, settings, 0, 0, MAX_REPLICAS),

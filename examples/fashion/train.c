@@ -129,7 +129,7 @@ static void parse_settings(int count, char **arguments) {
 
 static void leave(int signal) {
     (void)signal;
-    convoy_leave(manager); /* NOLINT(bugprone-signal-handler): it is documented as safe here */
+    convoy_leave(manager); /* NOLINT(bugprone-signal-handler,cert-sig30-c): it is documented as safe here */
 }
 
 int main(int count, char **arguments) {

@@ -1,6 +1,9 @@
 /* The promises of docs/protocol.md, checked wherever an event could break one. */
 #include "tests/sim/sim.h"
 
+#include "base/hash.h"
+
+#define HASH_FUNCTION(key, size, hash) ((hash) = (unsigned)hash_bytes(key, size, 0))
 #include <uthash.h>
 
 struct history {

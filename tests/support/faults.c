@@ -143,7 +143,7 @@ static bool faulty_watch(void *context, size_t bytes) {
     return wanted;
 }
 
-/* NOLINTBEGIN(bugprone-reserved-identifier): the linker fixes these names */
+/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl*): the linker fixes these names */
 __typeof__(backend_find) __real_backend_find, __wrap_backend_find;
 __typeof__(http_server_start) __real_http_server_start, __wrap_http_server_start;
 __typeof__(snapshot_fetch) __real_snapshot_fetch, __wrap_snapshot_fetch;
@@ -181,4 +181,4 @@ void __wrap_snapshot_server_publish(struct snapshot_server *server, struct snaps
         snapshot->bytes[(size_t)random() % snapshot->size] ^= 0x10;
     __real_snapshot_server_publish(server, snapshot, secret);
 }
-/* NOLINTEND(bugprone-reserved-identifier) */
+/* NOLINTEND(bugprone-reserved-identifier,cert-dcl*) */

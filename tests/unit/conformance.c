@@ -168,6 +168,7 @@ static void run_trial(struct member *member, const struct trial *trial) {
                             trial->dtype};
     if (trial->in_place && input_blocks != output_blocks)
         (kind == CONVOY_ALLGATHER ? &input : &output)->data = space + self * bytes;
+    CHECK(inputs[self].data);
     memcpy(input.data, inputs[self].data, input_blocks * bytes);
     CHECK(!perform(member, (convoy_collective){kind, .input = &input, &output, trial->reduction, trial->root},
                    trial->weights[self]));
