@@ -156,15 +156,14 @@ static bool refuse_other_runs(struct job *job, struct tag best) {
     return any;
 }
 
-/* Takes the holders in turn, passing over the one that the joiner's last heal failed from. */
+/* Takes the holders in turn. After a failed heal, the joiner's turn goes on from that source. */
 static const struct replica *next_source(const struct replica *joiner, const struct replica *after) {
-    const struct replica *found = NULL, *at = after;
-    do {
-        at = at->next ? at->next : joiner->job->replicas;
-        if (at->chosen && at->holds_best && (!found || found->id == joiner->failed_source))
-            found = at;
-    } while (at != after);
-    return found;
+    FOR_EACH_REPLICA(joiner->job, replica)
+        after = joiner->failed_source && replica->id == joiner->failed_source ? replica : after;
+    do
+        after = after->next ? after->next : joiner->job->replicas;
+    while (!after->holds_best);
+    return after;
 }
 
 static void send_start(struct process *process, Wire__Quorum *quorum, void *tag) {

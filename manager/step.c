@@ -256,11 +256,9 @@ void step_prepared(struct step_core *core, const struct ledger *ledger) {
 
 void step_declined(struct step_core *core, const char *why) {
     const Wire__Member *source = step_source(core);
-    if (core->open && source && why) {
-        set_cause(core, WIRE__CAUSE__CAUSE_HEAL, why);
+    if (core->open && source) {
+        set_cause(core, WIRE__CAUSE__CAUSE_HEAL, why ? why : "one of its ranks could not heal");
         core->accused[core->accused_count++] = source->id;
-    } else if (core->open && source) {
-        set_cause(core, WIRE__CAUSE__CAUSE_HEAL, "one of its ranks could not heal");
     }
     end_preparation(core, STAGE_NONE);
     core->open = false;

@@ -155,7 +155,7 @@ class Cluster:
         self.address = self.lighthouse.await_log(r"listening on (\S+)\n")[1]
         return self.lighthouse
 
-    def worker(self, name: str, *arguments: str, **settings: object) -> Process:
+    def worker(self, name: str, /, *arguments: str, **settings: object) -> Process:
         settings = {"lighthouse": self.address, "replica": name, **self.settings, **settings}
         self.workers.append(self.spawn(name, [BIN / "worker", *self.arguments, *arguments], name, **settings))
         return self.workers[-1]
@@ -165,7 +165,7 @@ class Cluster:
             self.worker(name, *arguments, RANK=rank, WORLD_SIZE=count, **settings) for rank in range(count)
         ]
 
-    def start(self, *replicas: str, **settings: object) -> list[Process]:
+    def start(self, *replicas: str, **settings: Any) -> list[Process]:
         """Starts a job. Each replica is a name, followed by any arguments of its own."""
         return [
             self.worker(*replica.split(), start_replicas=len(replicas), **settings) for replica in replicas

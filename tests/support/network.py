@@ -31,7 +31,9 @@ class Network:
     def __init__(self) -> None:
         self._keepers: dict[str, subprocess.Popen[bytes]] = {}
         self._add_namespace("lighthouse")
-        self._ip("lighthouse", "link add hub type bridge", "addr add 10.77.0.1/24 dev hub", "link set hub up")
+        # Left to itself, a bridge changes its address as ports are added, which cuts off the earlier hosts.
+        bridge = "link add hub address 02:00:00:00:00:01 type bridge"
+        self._ip("lighthouse", bridge, "addr add 10.77.0.1/24 dev hub", "link set hub up")
 
     def _add_namespace(self, host: str) -> None:
         # The namespace lasts as long as this process, which ends when we do. So nothing is left behind.
