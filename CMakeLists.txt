@@ -27,10 +27,11 @@ endif()
 include(cmake/Dependencies.cmake)
 
 # Each layer depends only on those before it.
-foreach(layer base transport collectives checkpoint lighthouse manager cli)
+foreach(layer base transport collectives checkpoint lighthouse manager training cli)
   add_subdirectory(${layer})
 endforeach()
 
+include(cmake/Library.cmake)
 include(cmake/Install.cmake)
 
 if(CONVOY_DEVELOPER)

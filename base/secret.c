@@ -1,5 +1,6 @@
 #include "base/secret.h"
 
+#include "base/file.h"
 #include <ctype.h>
 #include <errno.h>
 #include <limits.h>
@@ -56,11 +57,10 @@ static convoy_status token_path(char path[PATH_MAX], struct error *error) {
 
 /* Replicas start together. Linking a whole file into place lets one win, and all read the winner's. */
 static convoy_status token_create(char *path, struct error *error) {
-    for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-        *slash = '\0';
-        mkdir(path, 0700);
-        *slash = '/';
-    }
+    char *slash = strrchr(path, '/');
+    *slash = '\0';
+    folder_make(path, 0700);
+    *slash = '/';
     char secret[SECRET_SIZE], draft[PATH_MAX + 8];
     if (secret_generate(secret, error))
         return error->status;

@@ -23,4 +23,7 @@ static inline void tag_format(struct tag tag, char out[TAG_TEXT_SIZE]) {
     snprintf(out, TAG_TEXT_SIZE, "%016" PRIx64 "-%" PRIu64 "-%016" PRIx64, tag.run, tag.steps, tag.quorum);
 }
 
+/* Accepts only what tag_format writes. It leaves `batches` at 0. */
+bool tag_parse(const char *text, struct tag *tag);
+
 #endif

@@ -97,7 +97,7 @@ static convoy_status fetch_head(struct transfer *transfer, struct http_client *c
     if (status == CONVOY_PENDING)
         status = fail(error, CONVOY_UNREACHABLE, "the source withdrew its snapshot");
     if (!status)
-        status = snapshot_from_head(head, size, &transfer->snapshot, error);
+        status = snapshot_from_head(&(struct snapshot_head){head, size}, &transfer->snapshot, error);
     free(head);
     return status;
 }

@@ -13,16 +13,8 @@ static bool read_hex(const char *text, uint64_t *value) {
     return strspn(digits, "0123456789abcdef") == CHECKSUM_DIGITS;
 }
 
-static bool read_tag(const char *text, struct tag *tag) {
-    char *end = NULL;
-    if (!read_hex(text, &tag->run) || text[CHECKSUM_DIGITS] != '-')
-        return false;
-    tag->steps = strtoull(text + CHECKSUM_DIGITS + 1, &end, 10);
-    return *end == '-' && read_hex(end + 1, &tag->quorum);
-}
-
 static convoy_status read_returned(const char *text, struct position *position, struct error *error) {
-    size_t limit = MIN(strlen(text) / 2 + 1, MAX_BATCHES_PER_STEP);
+    size_t limit = MIN(strlen(text) / 2 + 1, MAX_REPLICAS);
     position->returned = calloc(limit, sizeof *position->returned);
     if (!position->returned)
         return fail_memory(error);
@@ -49,7 +41,7 @@ static convoy_status read_position(json_t *metadata, struct position *position, 
     if (!version ||
         json_unpack(metadata, "{s:s, s:s, s:s, s:s, s:s}", "convoy.tag", &tag, "convoy.rank", &rank_text,
                     "convoy.ranks", &ranks_text, "convoy.cursor", &cursor, "convoy.returned", &returned) ||
-        !read_tag(tag, &position->tag) || !text_to_number(rank_text, &rank) ||
+        !tag_parse(tag, &position->tag) || !text_to_number(rank_text, &rank) ||
         !text_to_number(ranks_text, &ranks) || !text_to_number(cursor, &position->cursor) || rank >= ranks ||
         ranks > MAX_RANKS)
         return malformed(error, "its version, tag, rank or cursor is missing or unreadable");
@@ -75,8 +67,12 @@ static bool read_shape(const json_t *shape, convoy_tensor *tensor) {
     return tensor->count <= UINT64_C(1) << 48;
 }
 
-/* Tensors follow one another in the header as they do in the data. */
-static convoy_status read_tensor(const char *name, json_t *entry, size_t *offset, convoy_tensor *tensor,
+/* Until the data has memory, `data` holds the tensor's offset in it. */
+static size_t offset_of(const struct named_tensor *entry) {
+    return (size_t)entry->tensor.data;
+}
+
+static convoy_status read_tensor(const char *name, json_t *entry, convoy_tensor *tensor,
                                  struct error *error) {
     static const char *const dtypes[] = FORMAT_DTYPES;
     const char *dtype = NULL;
@@ -85,20 +81,27 @@ static convoy_status read_tensor(const char *name, json_t *entry, size_t *offset
     if (json_unpack(entry, "{s:s, s:o, s:[I, I!]}", "dtype", &dtype, "shape", &shape, "data_offsets", &start,
                     &end) ||
         !read_shape(shape, tensor))
-        return malformed(error, "\"%s\" has no readable type, shape and offsets", name);
+        return malformed(error, "\"%s\" has no readable type, offsets and shape of up to 8 dimensions", name);
     for (tensor->dtype = 0; strcmp(dtype, dtypes[tensor->dtype]) != 0;)
         if (++tensor->dtype == (convoy_dtype)DTYPE_COUNT)
-            return malformed(error, "\"%s\" has the unknown type %s", name, dtype);
-    if ((size_t)start != *offset || (size_t)end != *offset + tensor_bytes(tensor) || end < start ||
-        *offset % dtype_size(tensor->dtype))
-        return malformed(error, "the offsets of \"%s\" do not fit its shape and place", name);
-    *offset = (size_t)end;
+            return fail(error, CONVOY_CORRUPT,
+                        "the snapshot has \"%s\" as %s, a type that Convoy does not know", name, dtype);
+    if (start < 0 || end < start || (size_t)(end - start) != tensor_bytes(tensor))
+        return malformed(error, "the offsets of \"%s\" do not fit its shape", name);
+    tensor->data = (void *)start; /* NOLINT(performance-no-int-to-ptr) */
     return CONVOY_OK;
 }
 
-static convoy_status read_tensors(json_t *header, struct snapshot *snapshot, size_t *data_size,
-                                  struct error *error) {
-    snapshot->tensors = calloc(json_object_size(header), sizeof *snapshot->tensors);
+static int compare_places(const void *first, const void *second) {
+    const struct named_tensor *a = first, *b = second;
+    if (offset_of(a) != offset_of(b))
+        return offset_of(a) < offset_of(b) ? -1 : 1;
+    return (a->tensor.count > 0) - (b->tensor.count > 0);
+}
+
+/* The tensors must cover the data without gap or overlap. That gives the snapshot's size. */
+static convoy_status read_tensors(json_t *header, struct snapshot *snapshot, struct error *error) {
+    snapshot->tensors = calloc(json_object_size(header) + 1, sizeof *snapshot->tensors);
     char *names = snapshot->names = malloc(snapshot->data_offset);
     if (!snapshot->tensors || !names)
         return fail_memory(error);
@@ -109,9 +112,18 @@ static convoy_status read_tensors(json_t *header, struct snapshot *snapshot, siz
         struct named_tensor *entry = &snapshot->tensors[snapshot->tensor_count++];
         entry->name = names;
         names = stpcpy(names, name) + 1;
-        if (read_tensor(name, json_object_iter_value(item), data_size, &entry->tensor, error))
+        if (read_tensor(name, json_object_iter_value(item), &entry->tensor, error))
             return error->status;
     }
+    qsort(snapshot->tensors, snapshot->tensor_count, sizeof *snapshot->tensors, compare_places);
+    size_t end = 0;
+    for (const struct named_tensor *entry = snapshot->tensors;
+         entry < snapshot->tensors + snapshot->tensor_count; entry++) {
+        if (offset_of(entry) != end)
+            return malformed(error, "\"%s\" does not begin where the tensor before it ends", entry->name);
+        end += tensor_bytes(&entry->tensor);
+    }
+    snapshot->size = snapshot->data_offset + end;
     return CONVOY_OK;
 }
 
@@ -128,56 +140,71 @@ static convoy_status read_checksums(const json_t *text, struct snapshot *snapsho
     return CONVOY_OK;
 }
 
-static convoy_status read_header(json_t *header, const uint8_t *head, struct snapshot *snapshot,
-                                 struct error *error) {
-    json_t *metadata = json_object_get(header, "__metadata__");
-    size_t data_size = 0;
-    if (read_position(metadata, &snapshot->position, error) ||
-        read_tensors(header, snapshot, &data_size, error))
-        return error->status;
-    snapshot->size = snapshot->data_offset + data_size;
-    if (read_checksums(json_object_get(metadata, "convoy.checksums"), snapshot, error))
-        return error->status;
+static convoy_status allocate_bytes(const uint8_t *head, struct snapshot *snapshot, struct error *error) {
     snapshot->bytes = pages_allocate(snapshot->size);
     if (!snapshot->bytes)
         return fail(error, CONVOY_SYSTEM, "there is no memory for a snapshot of %zu bytes", snapshot->size);
     uint8_t *data = mempcpy(snapshot->bytes, head, snapshot->data_offset);
-    for (size_t i = 0; i < snapshot->tensor_count; i++) {
-        snapshot->tensors[i].tensor.data = data;
-        data += tensor_bytes(&snapshot->tensors[i].tensor);
-    }
+    for (size_t i = 0; i < snapshot->tensor_count; i++)
+        snapshot->tensors[i].tensor.data = data + offset_of(&snapshot->tensors[i]);
     tensors_sort(snapshot->tensors, snapshot->tensor_count);
     return CONVOY_OK;
+}
+
+static convoy_status read_header(json_t *header, bool is_ours, size_t file_size, struct snapshot *snapshot,
+                                 struct error *error) {
+    json_t *metadata = json_object_get(header, "__metadata__");
+    if ((is_ours && read_position(metadata, &snapshot->position, error)) ||
+        read_tensors(header, snapshot, error))
+        return error->status;
+    if (file_size && file_size != snapshot->size)
+        return fail(error, CONVOY_CORRUPT, "the snapshot has %zu bytes, but its header describes %zu",
+                    file_size, snapshot->size);
+    return is_ours ? read_checksums(json_object_get(metadata, "convoy.checksums"), snapshot, error)
+                   : CONVOY_OK;
 }
 
 convoy_status snapshot_head_size(const uint8_t prefix[SNAPSHOT_PREFIX_BYTES], size_t *size,
                                  struct error *error) {
     uint64_t length = 0;
     memcpy(&length, prefix, sizeof length);
-    if (length < HEADER_CHECKED_FROM || length > SNAPSHOT_HEADER_LIMIT || length % 8)
-        return malformed(error, "its header claims %" PRIu64 " bytes; it must be a multiple of 8 up to %d",
-                         length, SNAPSHOT_HEADER_LIMIT);
+    if (length > SNAPSHOT_HEADER_LIMIT)
+        return fail(error, CONVOY_CORRUPT,
+                    "the snapshot is not a safetensors file: its header claims %" PRIu64
+                    " bytes, and the limit is %d",
+                    length, SNAPSHOT_HEADER_LIMIT);
     *size = SNAPSHOT_PREFIX_BYTES + length;
     return CONVOY_OK;
 }
 
-convoy_status snapshot_from_head(const uint8_t *head, size_t size, struct snapshot **read,
-                                 struct error *error) {
-    const char *text = (const char *)head + SNAPSHOT_PREFIX_BYTES;
+uint64_t snapshot_header_checksum(const uint8_t *head, size_t size) {
     uint64_t checksum = 0;
-    if (memcmp(text, FORMAT_OPENING, strlen(FORMAT_OPENING)) != 0 ||
-        !read_hex((const char *)head + HEADER_CHECKSUM_AT, &checksum) ||
-        checksum != format_header_checksum(head, size))
+    bool has_one = size >= HEADER_CHECKED_FROM &&
+                   !memcmp(head + SNAPSHOT_PREFIX_BYTES, FORMAT_OPENING, strlen(FORMAT_OPENING)) &&
+                   read_hex((const char *)head + HEADER_CHECKSUM_AT, &checksum);
+    return has_one ? checksum : 0;
+}
+
+convoy_status snapshot_from_head(const struct snapshot_head *head, struct snapshot **read,
+                                 struct error *error) {
+    uint64_t checksum = snapshot_header_checksum(head->bytes, head->size);
+    bool is_ours = checksum && checksum == format_header_checksum(head->bytes, head->size);
+    if (!is_ours && !head->may_be_foreign)
         return fail(error, CONVOY_CORRUPT, "the snapshot's header fails its checksum");
     json_error_t problem;
-    json_t *header = json_loadb(text, size - SNAPSHOT_PREFIX_BYTES, JSON_REJECT_DUPLICATES, &problem);
-    if (!header)
-        return malformed(error, "its header is not JSON: %s", problem.text);
+    json_t *header = json_loadb((const char *)head->bytes + SNAPSHOT_PREFIX_BYTES,
+                                head->size - SNAPSHOT_PREFIX_BYTES, JSON_REJECT_DUPLICATES, &problem);
     struct snapshot *snapshot = snapshot_create();
-    if (snapshot)
-        snapshot->data_offset = size;
-    convoy_status status = snapshot ? read_header(header, head, snapshot, error) : fail_memory(error);
+    convoy_status status = snapshot ? CONVOY_OK : fail_memory(error);
+    if (!status && !json_is_object(header))
+        status = malformed(error, "its header is not a JSON object: %s", problem.text);
+    if (!status) {
+        snapshot->data_offset = head->size;
+        status = read_header(header, is_ours, head->file_size, snapshot, error);
+    }
     json_decref(header);
+    if (!status)
+        status = allocate_bytes(head->bytes, snapshot, error);
     if (status)
         snapshot_release(snapshot);
     else
@@ -186,7 +213,7 @@ convoy_status snapshot_from_head(const uint8_t *head, size_t size, struct snapsh
 }
 
 convoy_status snapshot_verify_chunk(const struct snapshot *snapshot, size_t chunk, struct error *error) {
-    if (snapshot_chunk_checksum(snapshot, chunk) == snapshot->checksums[chunk])
+    if (!snapshot->checksums || snapshot_chunk_checksum(snapshot, chunk) == snapshot->checksums[chunk])
         return CONVOY_OK;
     return fail(error, CONVOY_CORRUPT, "the snapshot's bytes from %zu to %zu fail their checksum",
                 snapshot_chunk_start(snapshot, chunk), snapshot_chunk_start(snapshot, chunk + 1));

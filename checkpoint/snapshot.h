@@ -28,6 +28,12 @@ struct position {
     size_t returned_count;
 };
 
+static inline bool position_is(const struct position *position, struct tag tag, uint32_t rank,
+                               uint32_t ranks) {
+    return tag_equal(position->tag, tag) && position->tag.batches == tag.batches && position->rank == rank &&
+           position->ranks == ranks;
+}
+
 /* Immutable once whole, and shared by counting references. */
 struct snapshot {
     atomic_size_t references;
@@ -44,12 +50,23 @@ struct snapshot {
 convoy_status snapshot_take(const struct position *position, const struct named_tensor *tensors, size_t count,
                             struct snapshot **snapshot, struct error *error);
 
+struct snapshot_head {
+    const uint8_t *bytes;
+    size_t size;
+    size_t file_size; /* 0 if it is not known. */
+    bool
+        may_be_foreign; /* Any safetensors file will do. One that is not ours has no position or checksums. */
+};
+
+/* The one that the head claims, or 0. */
+uint64_t snapshot_header_checksum(const uint8_t *head, size_t size);
+
 /* Reading goes in steps, so that nothing large is allocated or fetched for a snapshot that is refused:
  * the prefix gives the size of the head (prefix and header); the head gives an empty snapshot; the caller
  * fills its data and verifies each chunk. */
 convoy_status snapshot_head_size(const uint8_t prefix[SNAPSHOT_PREFIX_BYTES], size_t *size,
                                  struct error *error);
-convoy_status snapshot_from_head(const uint8_t *head, size_t size, struct snapshot **snapshot,
+convoy_status snapshot_from_head(const struct snapshot_head *head, struct snapshot **snapshot,
                                  struct error *error);
 convoy_status snapshot_verify_chunk(const struct snapshot *snapshot, size_t chunk, struct error *error);
 

@@ -6,61 +6,65 @@
 
 #define CHECKSUMS_OPENING "\"convoy.checksums\":\""
 
-static json_t *describe_position(const struct position *position, size_t chunks) {
-    size_t digits = chunks * CHECKSUM_DIGITS, at = 0;
-    char *text = malloc(digits + position->returned_count * 21 + 1);
-    if (!text)
-        return NULL;
-    memset(text, '0', digits); /* The checksums are filled in as the data is copied. */
-    for (size_t i = 0; i < position->returned_count; i++)
-        at += (size_t)sprintf(text + digits + at, "%s%" PRIu64, i ? "," : "", position->returned[i]);
+/* The header is printed as it goes: a tree of it would take ten times the memory, and the time. */
+static void print_position(FILE *out, const struct position *position, size_t chunks) {
     char tag[TAG_TEXT_SIZE];
     tag_format(position->tag, tag);
-    json_t *metadata = json_pack(
-        "{s:s, s:s, s:s%, s:s, s:o, s:o, s:o, s:s%}", "convoy.header_checksum", "0000000000000000",
-        "convoy.version", FORMAT_VERSION, "convoy.checksums", text, digits, "convoy.tag", tag, "convoy.rank",
-        json_sprintf("%u", position->rank), "convoy.ranks", json_sprintf("%u", position->ranks),
-        "convoy.cursor", json_sprintf("%" PRIu64, position->cursor), "convoy.returned", text + digits, at);
-    free(text);
-    return metadata;
+    /* The checksums are filled in as the data is copied. */
+    fprintf(out, FORMAT_OPENING "%016d\",\"convoy.version\":\"" FORMAT_VERSION "\"," CHECKSUMS_OPENING, 0);
+    for (size_t i = 0; i < chunks; i++)
+        fprintf(out, "%016d", 0);
+    fprintf(
+        out,
+        "\",\"convoy.tag\":\"%s\",\"convoy.rank\":\"%u\",\"convoy.ranks\":\"%u\",\"convoy.cursor\":\"%" PRIu64
+        "\",\"convoy.returned\":\"",
+        tag, position->rank, position->ranks, position->cursor);
+    for (size_t i = 0; i < position->returned_count; i++)
+        fprintf(out, "%s%" PRIu64, i ? "," : "", position->returned[i]);
+    fputs("\"}", out);
 }
 
-static json_t *describe_tensor(const convoy_tensor *tensor, size_t offset) {
+static bool print_tensor(FILE *out, const struct named_tensor *entry, size_t offset) {
     static const char *const dtypes[] = FORMAT_DTYPES;
-    json_t *shape = json_array();
-    for (uint32_t i = 0; i < MAX(tensor->dimensions, 1); i++)
-        if (json_array_append_new(
-                shape, json_integer((json_int_t)(tensor->dimensions ? tensor->shape[i] : tensor->count)))) {
-            json_decref(shape);
-            return NULL;
-        }
-    return json_pack("{s:s, s:o, s:[I, I]}", "dtype", dtypes[tensor->dtype], "shape", shape, "data_offsets",
-                     (json_int_t)offset, (json_int_t)offset + (json_int_t)tensor_bytes(tensor));
+    const convoy_tensor *tensor = &entry->tensor;
+    json_t *name = json_string(entry->name);
+    bool printed = fputc(',', out) != EOF && name && !json_dumpf(name, out, JSON_ENCODE_ANY);
+    json_decref(name);
+    fprintf(out, ":{\"dtype\":\"%s\",\"shape\":[%" PRIu64, dtypes[tensor->dtype],
+            tensor->dimensions ? tensor->shape[0] : tensor->count);
+    for (uint32_t i = 1; i < tensor->dimensions; i++)
+        fprintf(out, ",%" PRIu64, tensor->shape[i]);
+    fprintf(out, "],\"data_offsets\":[%zu,%zu]}", offset, offset + tensor_bytes(tensor));
+    return printed;
 }
 
 /* Wider types go first, which aligns every tensor without the gaps that safetensors forbids. Returns the
  * header, or NULL, and lists the copies to make in the order of the file. */
 static char *lay_out(const struct position *position, const struct named_tensor *tensors, size_t count,
                      struct copy *copies, size_t *data_size) {
-    *data_size = 0;
     for (size_t i = 0; i < count; i++)
         *data_size += tensor_bytes(&tensors[i].tensor);
-    json_t *header = json_pack("{s:o}", "__metadata__",
-                               describe_position(position, howmany(*data_size, SNAPSHOT_CHUNK_BYTES)));
-    bool whole = header != NULL;
-    size_t offset = 0;
+    char *text = NULL;
+    size_t length = 0, offset = 0;
+    FILE *out = open_memstream(&text, &length);
+    if (!out)
+        return NULL;
+    print_position(out, position, howmany(*data_size, SNAPSHOT_CHUNK_BYTES));
+    bool whole = true;
     for (size_t width = 8; width; width /= 2)
-        for (size_t i = 0; i < count && whole; i++) {
+        for (size_t i = 0; i < count; i++) {
             const convoy_tensor *tensor = &tensors[i].tensor;
             if (dtype_size(tensor->dtype) != width)
                 continue;
-            whole = !json_object_set_new(header, tensors[i].name, describe_tensor(tensor, offset));
+            whole &= print_tensor(out, &tensors[i], offset);
             *copies++ = (struct copy){.from = tensor->data, .size = tensor_bytes(tensor)};
             offset += tensor_bytes(tensor);
         }
-    char *text = whole ? json_dumps(header, JSON_COMPACT) : NULL;
-    json_decref(header);
-    return text;
+    whole &= fputc('}', out) != EOF && !ferror(out);
+    if (!fclose(out) && whole)
+        return text;
+    free(text);
+    return NULL;
 }
 
 static void write_checksum(uint8_t *at, uint64_t checksum) {
@@ -119,7 +123,7 @@ convoy_status snapshot_take(const struct position *position, const struct named_
         snapshot_release(snapshot);
         return status;
     }
-    snapshot->position.tag = position->tag;
+    snapshot->position = (struct position){position->tag, position->rank, position->ranks};
     *taken = snapshot;
     return CONVOY_OK;
 }

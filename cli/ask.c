@@ -62,8 +62,8 @@ convoy_status ask_lighthouse(const char *lighthouse, const char *job, const char
 bool status_has(const json_t *status, const char *name, const char *state) {
     size_t i = 0, j = 0;
     const json_t *job = NULL, *replica = NULL;
-    json_array_foreach (json_object_get(status, "jobs"), i, job) {
-        json_array_foreach (json_object_get(job, "replicas"), j, replica) {
+    json_array_foreach(json_object_get(status, "jobs"), i, job) {
+        json_array_foreach(json_object_get(job, "replicas"), j, replica) {
             if (!strcmp(text_at(replica, "name"), name) && !strcmp(text_at(replica, "state"), state))
                 return true;
         }

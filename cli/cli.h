@@ -15,7 +15,8 @@ struct command {
     int (*run)(int count, char **arguments);
 };
 
-extern const struct command lighthouse_command, run_command, status_command, drain_command;
+extern const struct command lighthouse_command, run_command, status_command, drain_command,
+    checkpoint_command;
 
 /* These print to standard error, and return the exit status. */
 int usage_error(const char *format, ...) PRINTF_LIKE(1);
@@ -35,6 +36,11 @@ convoy_status ask_lighthouse(const char *lighthouse, const char *job, const char
 
 /* Whether a status shows a replica of this name in this state. */
 bool status_has(const json_t *status, const char *replica, const char *state);
+
+static inline void print_json(const json_t *json) {
+    json_dumpf(json, stdout, 0);
+    putchar('\n');
+}
 
 static inline const char *text_at(const json_t *object, const char *key) {
     const char *text = json_string_value(json_object_get(object, key));

@@ -7,7 +7,7 @@
 #include <string.h>
 
 static const struct command *const commands[] = {&run_command, &lighthouse_command, &status_command,
-                                                 &drain_command};
+                                                 &drain_command, &checkpoint_command};
 static const struct command *current;
 
 static int hint_at_help(void) {

@@ -39,10 +39,10 @@ static void print_job(const json_t *job) {
            *waiting ? "; waiting for " : "", waiting);
     size_t index = 0, width = strlen("REPLICA");
     const json_t *replica = NULL;
-    json_array_foreach (json_object_get(job, "replicas"), index, replica)
+    json_array_foreach(json_object_get(job, "replicas"), index, replica)
         width = MAX(width, strlen(text_at(replica, "name")));
     printf("  %-*s  %-10s  %10s  %5s  %s\n", (int)width, "REPLICA", "STATE", "STEP", "RANKS", "LAST HEARD");
-    json_array_foreach (json_object_get(job, "replicas"), index, replica)
+    json_array_foreach(json_object_get(job, "replicas"), index, replica)
         printf("  %-*s  %-10s  %10lld  %5lld  %.1f s ago\n", (int)width, text_at(replica, "name"),
                text_at(replica, "state"), number_at(replica, "step"), number_at(replica, "ranks"),
                (double)number_at(replica, "heartbeat_age_ms") / 1000);
@@ -58,8 +58,7 @@ static int show_status(int count, char **arguments) {
         return report_error(&error);
     const json_t *jobs = json_object_get(status, "jobs");
     if (query.flag) {
-        json_dumpf(status, stdout, 0);
-        putchar('\n');
+        print_json(status);
     } else if (!json_array_size(jobs)) {
         printf("The lighthouse at %s knows of no job%s%s.\n", query.lighthouse, *query.job ? " named " : "",
                query.job);

@@ -81,7 +81,7 @@ static const json_t *job_in(const json_t *status) {
 
 /* A record from before this launch does not count. */
 static bool job_has_finished(const struct supervisor *supervisor, const json_t *status) {
-    FOR_EACH_REPLICA (supervisor, replica) {
+    FOR_EACH_REPLICA(supervisor, replica) {
         if (status_has(status, replica->name, "finished") || status_has(status, replica->name, "gone"))
             return !strcmp(text_at(job_in(status), "state"), "finished");
     }
@@ -94,7 +94,7 @@ static void signal_replica(const struct supervisor *supervisor, const struct rep
 }
 
 static void stop_all(struct supervisor *supervisor, int signal) {
-    FOR_EACH_REPLICA (supervisor, replica) {
+    FOR_EACH_REPLICA(supervisor, replica) {
         signal_replica(supervisor, replica, supervisor->stopping ? SIGKILL : signal);
         replica->due_ms = replica->state == RUNNING ? clock_ms() + STOP_GRACE_MS : 0;
         if (replica->state == WAITING)
@@ -135,7 +135,7 @@ static void start_replica(struct supervisor *supervisor, struct replica *replica
 /* With a lighthouse of our own, no other replica can come. */
 static void stop_if_too_few(struct supervisor *supervisor, const json_t *status) {
     long long left = 0, needed = number_at(job_in(status), "min_replicas");
-    FOR_EACH_REPLICA (supervisor, replica)
+    FOR_EACH_REPLICA(supervisor, replica)
         left += replica->state == WAITING || replica->state == RUNNING;
     if (supervisor->launch->owns_lighthouse && left && left < needed &&
         !job_has_finished(supervisor, status)) {
@@ -208,7 +208,7 @@ static void take_signals(struct supervisor *supervisor) {
         if (signal == SIGCHLD) {
             reap_children(supervisor);
         } else if (signal == SIGUSR1 || signal == SIGUSR2) {
-            FOR_EACH_REPLICA (supervisor, replica)
+            FOR_EACH_REPLICA(supervisor, replica)
                 signal_replica(supervisor, replica, signal);
         } else {
             log_info(supervisor->launch->logger,
@@ -225,7 +225,7 @@ static void rehearse_failure(struct supervisor *supervisor) {
     json_t *status = ask_about_job(supervisor->launch);
     struct replica *victim = NULL;
     uint64_t holders = 0;
-    FOR_EACH_REPLICA (supervisor, replica) {
+    FOR_EACH_REPLICA(supervisor, replica) {
         bool holds =
             status_has(status, replica->name, "training") || status_has(status, replica->name, "spare");
         if (replica->state == RUNNING && !replica->failed && holds && (uint64_t)random() % ++holders == 0)
@@ -260,7 +260,7 @@ static uint64_t do_what_is_due(struct supervisor *supervisor) {
     uint64_t next_ms =
         supervisor->rehearsal_ms && !supervisor->stopping ? supervisor->rehearsal_ms : UINT64_MAX;
     bool any = false;
-    FOR_EACH_REPLICA (supervisor, replica) {
+    FOR_EACH_REPLICA(supervisor, replica) {
         bool due = replica->due_ms && clock_ms() >= replica->due_ms;
         if (due && replica->state == WAITING) {
             start_unless_over(supervisor, replica);
@@ -292,7 +292,7 @@ static int exit_status(const struct supervisor *supervisor) {
     if (supervisor->stopped_by)
         return 128 + supervisor->stopped_by;
     bool failed = supervisor->cut_short, lost = false, succeeded = false;
-    FOR_EACH_REPLICA (supervisor, replica) {
+    FOR_EACH_REPLICA(supervisor, replica) {
         failed |= replica->state == FAILED;
         lost |= replica->state == LOST;
         succeeded |= replica->state == SUCCEEDED;

@@ -4,10 +4,10 @@
 
 static const struct process *furthest_unplaced(const struct job *job) {
     const struct process *best = NULL;
-    FOR_EACH_REPLICA (job, replica) {
+    FOR_EACH_REPLICA(job, replica) {
         if (!replica->unplaced || replica->silent)
             continue;
-        FOR_EACH_RANK (replica, process) {
+        FOR_EACH_RANK(replica, process) {
             if (!process->stream || !process->report->quorum)
                 continue;
             bool is_newer = best && process->tag.batches == best->tag.batches &&
@@ -20,7 +20,7 @@ static const struct process *furthest_unplaced(const struct job *job) {
 }
 
 static bool was_in(const struct replica *replica, uint64_t quorum) {
-    FOR_EACH_RANK (replica, process) {
+    FOR_EACH_RANK(replica, process) {
         if (replica_is_present(replica) && process->report->quorum == quorum)
             return true;
     }
@@ -34,11 +34,11 @@ static bool try_to_adopt(struct job *job) {
         return true;
     uint64_t quorum = best->report->quorum;
     uint32_t found = 0, size = best->report->quorum_size;
-    FOR_EACH_REPLICA (job, replica)
+    FOR_EACH_REPLICA(job, replica)
         found += was_in(replica, quorum);
     if (found < size && waited_ms(job, &job->adopting_since_ms) <= job->settings->heartbeat_timeout_ms)
         return false;
-    FOR_EACH_REPLICA (job, replica)
+    FOR_EACH_REPLICA(job, replica)
         replica->member = was_in(replica, quorum);
     job->quorum = found ? quorum : 0;
     job->broken = found < size;
@@ -54,7 +54,7 @@ bool adopt_quorum(struct job *job) {
             return false;
     }
     job->adopting_since_ms = 0;
-    FOR_EACH_REPLICA (job, replica)
+    FOR_EACH_REPLICA(job, replica)
         replica->unplaced &= replica->silent;
     return true;
 }

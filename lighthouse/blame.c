@@ -1,10 +1,9 @@
 /* Finds the replicas that keep a quorum from committing although they are alive. */
 #include "lighthouse/model.h"
 
-enum { FAILURES_BEFORE_BLAME = 2, LONGEST_BAR_TIMEOUTS = 32 };
+enum { LONGEST_BAR_TIMEOUTS = 32 };
 
-/* Puts a replica out for a heartbeat timeout, and for twice as long each time after. */
-static void bar(struct replica *replica, const char *why) {
+void bar(struct replica *replica, const char *why) {
     struct job *job = replica->job;
     uint64_t timeouts = MIN(UINT64_C(1) << MIN(replica->offences, 31), LONGEST_BAR_TIMEOUTS);
     uint64_t span_ms = timeouts * job->settings->heartbeat_timeout_ms;
@@ -17,7 +16,7 @@ static void bar(struct replica *replica, const char *why) {
 }
 
 void blame_failed_heals(struct job *job) {
-    FOR_EACH_MEMBER (job, replica) {
+    FOR_EACH_MEMBER(job, replica) {
         const Wire__Report *report = replica_cause(replica, WIRE__CAUSE__CAUSE_HEAL);
         if (!report || !job->quorum || report->quorum != job->quorum)
             continue;
@@ -41,21 +40,21 @@ static bool lists(const Wire__Report *report, const struct replica *replica) {
 static void settle_mismatch(struct job *job, const Wire__Report *report) {
     uint32_t sides[2] = {0};
     const struct replica *newest = NULL;
-    FOR_EACH_MEMBER (job, replica) {
+    FOR_EACH_MEMBER(job, replica) {
         sides[lists(report, replica)]++;
         newest = !newest || replica->born_ms >= newest->born_ms ? replica : newest;
     }
     if (!sides[0] || !sides[1])
         return;
     bool accused_go = sides[0] == sides[1] ? lists(report, newest) : sides[1] < sides[0];
-    FOR_EACH_MEMBER (job, replica) {
+    FOR_EACH_MEMBER(job, replica) {
         if (lists(report, replica) == accused_go)
             dismiss(replica, CONVOY_MISMATCH, report->detail);
     }
 }
 
 static const Wire__Report *accusation(const struct replica *accuser, const struct replica *accused) {
-    FOR_EACH_RANK (accuser, process) {
+    FOR_EACH_RANK(accuser, process) {
         if (process->report->cause == WIRE__CAUSE__CAUSE_LINK && lists(process->report, accused))
             return process->report;
     }
@@ -65,7 +64,7 @@ static const Wire__Report *accusation(const struct replica *accuser, const struc
 /* A broken link counts for both its ends, since either may be at fault. Being accused breaks a tie. */
 static uint32_t count_guilt(const struct replica *replica, const char **evidence) {
     uint32_t links = 0, accusers = 0;
-    FOR_EACH_MEMBER (replica->job, other) {
+    FOR_EACH_MEMBER(replica->job, other) {
         const Wire__Report *against = accusation(other, replica), *by = accusation(replica, other);
         links += against || by;
         accusers += against != NULL;
@@ -80,7 +79,7 @@ static bool blame_for_links(struct job *job) {
     struct replica *worst = NULL;
     uint32_t most = 0;
     const char *evidence = "";
-    FOR_EACH_MEMBER (job, replica) {
+    FOR_EACH_MEMBER(job, replica) {
         const char *detail = "";
         uint32_t guilt = count_guilt(replica, &detail);
         if (guilt > most || (worst && guilt == most && replica->born_ms >= worst->born_ms)) {
@@ -99,11 +98,11 @@ static bool blame_for_links(struct job *job) {
 /* A veto by most members is about the step, not about them. */
 static void blame_for_vetoes(struct job *job) {
     uint32_t members = job_member_count(job), vetoes = 0;
-    FOR_EACH_MEMBER (job, replica)
+    FOR_EACH_MEMBER(job, replica)
         vetoes += replica_cause(replica, WIRE__CAUSE__CAUSE_VETO) != NULL;
     if (2 * vetoes > members || members - vetoes < job->settings->min_replicas)
         return;
-    FOR_EACH_MEMBER (job, replica) {
+    FOR_EACH_MEMBER(job, replica) {
         const Wire__Report *report = replica_cause(replica, WIRE__CAUSE__CAUSE_VETO);
         if (!report)
             continue;
@@ -114,7 +113,7 @@ static void blame_for_vetoes(struct job *job) {
 }
 
 void blame_members(struct job *job) {
-    FOR_EACH_MEMBER (job, replica) {
+    FOR_EACH_MEMBER(job, replica) {
         const Wire__Report *report = replica_cause(replica, WIRE__CAUSE__CAUSE_MISMATCH);
         if (report)
             settle_mismatch(job, report);

@@ -9,8 +9,8 @@ static bool is_ready(const struct replica *replica) {
 }
 
 static bool holds_joiners(const struct job *job) {
-    FOR_EACH_MEMBER (job, replica) {
-        FOR_EACH_RANK (replica, process) {
+    FOR_EACH_MEMBER(job, replica) {
+        FOR_EACH_RANK(replica, process) {
             if (process->held_until_ms > job_now(job) && !replica->leaving)
                 return job_member_count(job) >= job->settings->min_replicas;
         }
@@ -20,7 +20,7 @@ static bool holds_joiners(const struct job *job) {
 
 static uint32_t count_holders(const struct job *job, struct tag tag) {
     uint32_t count = 0;
-    FOR_EACH_REPLICA (job, replica)
+    FOR_EACH_REPLICA(job, replica)
         count += replica->chosen && tag_equal(replica_tag(replica), tag);
     return count;
 }
@@ -38,7 +38,7 @@ static bool is_better(const struct job *job, struct tag a, struct tag b) {
 
 static struct tag best_chosen_tag(const struct job *job) {
     struct tag best = {0};
-    FOR_EACH_REPLICA (job, replica) {
+    FOR_EACH_REPLICA(job, replica) {
         if (replica->chosen && is_better(job, replica_tag(replica), best))
             best = replica_tag(replica);
     }
@@ -49,7 +49,7 @@ static struct tag best_chosen_tag(const struct job *job) {
 static uint32_t choose(struct job *job) {
     bool held = holds_joiners(job);
     uint32_t count = 0;
-    FOR_EACH_REPLICA (job, replica) {
+    FOR_EACH_REPLICA(job, replica) {
         replica->chosen = is_ready(replica) && !replica->leaving &&
                           (replica->member || (!held && replica->barred_until_ms <= job_now(job)));
         count += replica->chosen;
@@ -61,7 +61,7 @@ static uint32_t choose(struct job *job) {
 static uint32_t choose_needed_holder(struct job *job) {
     struct replica *needed = NULL;
     uint64_t batches = best_chosen_tag(job).batches;
-    FOR_EACH_REPLICA (job, replica) {
+    FOR_EACH_REPLICA(job, replica) {
         if (is_ready(replica) && replica_tag(replica).batches > batches) {
             needed = replica;
             batches = replica_tag(replica).batches;
@@ -72,24 +72,37 @@ static uint32_t choose_needed_holder(struct job *job) {
     return needed != NULL;
 }
 
+/* Of several that leave together, this holds for the one that is dismissed last. */
+static bool is_last_holder(const struct replica *leaver) {
+    uint64_t batches = replica_tag(leaver).batches;
+    FOR_EACH_REPLICA(leaver->job, replica) {
+        if (replica != leaver && replica_is_present(replica) &&
+            (replica_tag(replica).batches >= batches || (replica->member && leaver->job->quorum)))
+            return false;
+    }
+    return batches > 0;
+}
+
 static void release_leavers(struct job *job, bool members_too) {
-    FOR_EACH_REPLICA (job, replica) {
+    FOR_EACH_REPLICA(job, replica) {
         uint32_t connected = replica_connected(replica);
         if (replica->leaving && !replica->chosen && (members_too || !replica->member) && connected &&
-            replica_in_phase(replica, WIRE__PHASE__PHASE_READY) >= connected)
+            replica_in_phase(replica, WIRE__PHASE__PHASE_READY) >= connected) {
+            replica->leaves_last = is_last_holder(replica);
             dismiss(replica, CONVOY_LEFT, "it leaves on request");
+        }
     }
 }
 
 static void ask_for_boundary(struct job *job) {
     bool wanted = choose(job) > 0;
     release_leavers(job, false);
-    FOR_EACH_MEMBER (job, replica)
+    FOR_EACH_MEMBER(job, replica)
         wanted |= replica->leaving;
     Wire__Regroup regroup = WIRE__REGROUP__INIT;
     regroup.quorum = job->quorum;
-    FOR_EACH_MEMBER (job, replica) {
-        FOR_EACH_RANK (replica, process) {
+    FOR_EACH_MEMBER(job, replica) {
+        FOR_EACH_RANK(replica, process) {
             if (wanted && process->asked_in != job->quorum) {
                 process->asked_in = job->quorum;
                 send_order(job->core, process->stream, &(Wire__Order)WIRE_ORDER(REGROUP, regroup, &regroup));
@@ -111,7 +124,7 @@ static void explain_wait(struct job *job, const char *reason) {
     char text[TEXT_SIZE];
     text_format(text, sizeof text, "waiting for %s", reason);
     job_log(job, CONVOY_LOG_INFO, "%s", text);
-    FOR_EACH_REPLICA (job, replica) {
+    FOR_EACH_REPLICA(job, replica) {
         if (is_ready(replica))
             notify(replica, (Wire__Notice){.text = text});
     }
@@ -120,9 +133,9 @@ static void explain_wait(struct job *job, const char *reason) {
 /* Whether a holder of a state newer than `best` may yet turn up. */
 static bool holder_may_return(struct job *job, struct tag best) {
     uint64_t waited = waited_ms(job, &job->orphaned_since_ms), patience = job->settings->stall_timeout_ms;
-    FOR_EACH_REPLICA (job, replica) {
+    FOR_EACH_REPLICA(job, replica) {
         bool has_all_ranks = replica_connected(replica) == replica->rank_count;
-        if (has_all_ranks && replica->ranks->tag.batches > best.batches &&
+        if (has_all_ranks && !replica->disowned && replica->ranks->tag.batches > best.batches &&
             (replica->silent ? job_now(job) - replica_heard_ms(replica) : waited) <= patience)
             return true;
     }
@@ -136,7 +149,7 @@ static void fall_back(struct job *job, struct tag best) {
                 ": no replica holds the newer state any more",
                 job->newest.steps, best.steps);
     job_log(job, CONVOY_LOG_WARNING, "%s", text);
-    FOR_EACH_REPLICA (job, replica) {
+    FOR_EACH_REPLICA(job, replica) {
         if (replica->chosen)
             warn(replica, text);
     }
@@ -145,7 +158,7 @@ static void fall_back(struct job *job, struct tag best) {
 /* Returns whether it dismissed any. */
 static bool refuse_other_runs(struct job *job, struct tag best) {
     bool any = false;
-    FOR_EACH_REPLICA (job, replica) {
+    FOR_EACH_REPLICA(job, replica) {
         struct tag tag = replica_tag(replica);
         if (replica->chosen && tag.steps && tag.run != best.run) {
             dismiss(replica, CONVOY_MISMATCH,
@@ -170,6 +183,7 @@ static void send_start(struct process *process, Wire__Quorum *quorum, void *tag)
     Wire__Start start = WIRE__START__INIT;
     start.quorum = quorum;
     start.tag = tag;
+    start.disown = process->replica->disowned;
     send_order(process->replica->job->core, process->stream, &(Wire__Order)WIRE_ORDER(START, start, &start));
     process->report->attempts++;
     process->report->healing = process->replica->source != NULL;
@@ -180,7 +194,7 @@ static void send_start(struct process *process, Wire__Quorum *quorum, void *tag)
 /* A new run takes its first state from the first replica by name, so that it can be repeated. */
 static void start_quorum(struct job *job, struct tag best, uint32_t count) {
     uint32_t holders = 0;
-    FOR_EACH_REPLICA (job, replica) {
+    FOR_EACH_REPLICA(job, replica) {
         replica->holds_best =
             replica->chosen && (best.run ? tag_equal(replica_tag(replica), best) : !holders);
         holders += replica->holds_best;
@@ -190,7 +204,7 @@ static void start_quorum(struct job *job, struct tag best, uint32_t count) {
     if (!best.run)
         best.run = draw_id(job->core);
     const struct replica *last_source = job->replicas->prev;
-    FOR_EACH_REPLICA (job, replica) {
+    FOR_EACH_REPLICA(job, replica) {
         bool heals = replica->chosen && !replica->holds_best;
         replica->source = heals ? last_source = next_source(replica, last_source) : NULL;
         replica->idle = heals && best.steps && holders >= job->settings->min_replicas;
@@ -201,24 +215,31 @@ static void start_quorum(struct job *job, struct tag best, uint32_t count) {
     job->starting_since_ms = job->orphaned_since_ms = 0;
     Wire__Tag tag = tag_to_wire(best);
     issue_quorum(job, send_start, &tag);
+    FOR_EACH_REPLICA(job, replica) {
+        replica->disowned &= !replica->member;
+        replica->store = STORE_UNASKED;
+    }
     job_log(job, CONVOY_LOG_INFO, "step %" PRIu64 " starts with %u %s", best.steps, count,
             count == 1 ? "replica" : "replicas");
 }
 
-static uint32_t replicas_wanted(struct job *job, struct tag best) {
-    uint32_t wanted = job->settings->min_replicas;
-    if (best.run || waited_ms(job, &job->starting_since_ms) > START_WAIT_MS)
-        return wanted;
-    FOR_EACH_REPLICA (job, replica)
+/* A cold start waits a while for more than it needs. */
+static uint32_t replicas_wanted(struct job *job) {
+    uint32_t least = job->settings->min_replicas, wanted = least;
+    FOR_EACH_REPLICA(job, replica) {
+        if (replica->chosen && replica->ranks->report->quorum)
+            return least;
         wanted = replica->chosen ? MAX(wanted, replica_hello(replica)->start_replicas) : wanted;
-    return wanted;
+    }
+    return waited_ms(job, &job->starting_since_ms) > START_WAIT_MS ? least : wanted;
 }
 
 /* Writes what it waits for, if anything. */
 static void try_to_start(struct job *job, char reason[TEXT_SIZE]) {
-    FOR_EACH_MEMBER (job, replica) {
+    FOR_EACH_MEMBER(job, replica) {
         if (!is_ready(replica)) {
-            text_format(reason, TEXT_SIZE, "%s to reach the next step", replica->name);
+            text_format(reason, TEXT_SIZE, "%s to %s", replica->name,
+                        replica->store == STORE_ASKED ? "read a checkpoint" : "reach the next step");
             return;
         }
     }
@@ -232,8 +253,11 @@ static void try_to_start(struct job *job, char reason[TEXT_SIZE]) {
     }
     struct tag best = best_chosen_tag(job);
     bool orphaned = best.batches < job->newest.batches;
-    uint32_t wanted = replicas_wanted(job, best);
-    if (job->settings->steps && best.steps >= job->settings->steps) {
+    uint32_t wanted = replicas_wanted(job);
+    const struct replica *searcher = search_store(job, best);
+    if (searcher) {
+        text_format(reason, TEXT_SIZE, "%s to read a checkpoint", searcher->name);
+    } else if (job->settings->steps && best.steps >= job->settings->steps) {
         job_finish(job, best);
     } else if (refuse_other_runs(job, best)) {
         job->dirty = true;

@@ -2,7 +2,7 @@
 
 uint32_t replica_connected(const struct replica *replica) {
     uint32_t count = 0;
-    FOR_EACH_RANK (replica, process)
+    FOR_EACH_RANK(replica, process)
         count += process->stream != NULL;
     return count;
 }
@@ -13,14 +13,14 @@ bool replica_is_present(const struct replica *replica) {
 
 uint32_t replica_in_phase(const struct replica *replica, Wire__Phase phase) {
     uint32_t count = 0;
-    FOR_EACH_RANK (replica, process)
+    FOR_EACH_RANK(replica, process)
         count += process->hello && process->report->phase == phase;
     return count;
 }
 
 struct tag replica_tag(const struct replica *replica) {
-    FOR_EACH_RANK (replica, process) {
-        if (!tag_equal(process->tag, replica->ranks->tag))
+    FOR_EACH_RANK(replica, process) {
+        if (replica->disowned || !tag_equal(process->tag, replica->ranks->tag))
             return (struct tag){0};
     }
     return replica->ranks->tag;
@@ -28,20 +28,20 @@ struct tag replica_tag(const struct replica *replica) {
 
 uint64_t replica_attempts(const struct replica *replica) {
     uint64_t most = 0;
-    FOR_EACH_RANK (replica, process)
+    FOR_EACH_RANK(replica, process)
         most = process->hello ? MAX(most, process->report->attempts) : most;
     return most;
 }
 
 uint64_t replica_heard_ms(const struct replica *replica) {
     uint64_t oldest = job_now(replica->job);
-    FOR_EACH_RANK (replica, process)
+    FOR_EACH_RANK(replica, process)
         oldest = process->hello ? MIN(oldest, process->heard_ms) : oldest;
     return oldest;
 }
 
 const Wire__Hello *replica_hello(const struct replica *replica) {
-    FOR_EACH_RANK (replica, process) {
+    FOR_EACH_RANK(replica, process) {
         if (process->hello)
             return process->hello;
     }
@@ -49,7 +49,7 @@ const Wire__Hello *replica_hello(const struct replica *replica) {
 }
 
 const Wire__Report *replica_cause(const struct replica *replica, Wire__Cause cause) {
-    FOR_EACH_RANK (replica, process) {
+    FOR_EACH_RANK(replica, process) {
         if (process->hello && process->report->cause == cause)
             return process->report;
     }
@@ -57,7 +57,7 @@ const Wire__Report *replica_cause(const struct replica *replica, Wire__Cause cau
 }
 
 struct replica *job_find_replica(const struct job *job, const char *name) {
-    FOR_EACH_REPLICA (job, replica) {
+    FOR_EACH_REPLICA(job, replica) {
         if (!strcmp(replica->name, name))
             return replica;
     }
@@ -65,7 +65,7 @@ struct replica *job_find_replica(const struct job *job, const char *name) {
 }
 
 bool job_is_attended(const struct job *job) {
-    FOR_EACH_REPLICA (job, replica) {
+    FOR_EACH_REPLICA(job, replica) {
         if (replica_connected(replica))
             return true;
     }
@@ -74,15 +74,15 @@ bool job_is_attended(const struct job *job) {
 
 uint32_t job_member_count(const struct job *job) {
     uint32_t count = 0;
-    FOR_EACH_REPLICA (job, replica)
+    FOR_EACH_REPLICA(job, replica)
         count += replica->member;
     return count;
 }
 
 uint64_t job_stall_ms(const struct job *job) {
     uint64_t limit = job->settings->stall_timeout_ms;
-    FOR_EACH_MEMBER (job, replica) {
-        FOR_EACH_RANK (replica, process)
+    FOR_EACH_MEMBER(job, replica) {
+        FOR_EACH_RANK(replica, process)
             limit = MAX(limit, 3 * process->step_ms);
     }
     return limit;

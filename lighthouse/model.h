@@ -10,6 +10,8 @@
 #include <uthash.h>
 #include <utlist.h>
 
+enum { FAILURES_BEFORE_BLAME = 2 };
+
 struct process {
     struct replica *replica;
     void *stream;       /* NULL once it has closed. */
@@ -22,7 +24,7 @@ struct process {
     bool ended;
 
     /* From heartbeats. */
-    uint64_t step, issued, healed_bytes, step_ms, held_until_ms;
+    uint64_t step, issued, moved_bytes, step_ms, held_until_ms;
     uint64_t waiting_since_ms; /* 0 if it is not waiting. */
 
     UT_hash_handle hh; /* By stream. */
@@ -39,14 +41,16 @@ struct replica {
 
     bool member;   /* Of the job's quorum; between quorums, of the last one, and so waited for. */
     bool unplaced; /* It may be in a quorum that we did not issue, or lost sight of. */
-    bool silent, leaving;
+    bool silent, leaving, leaves_last;
+    bool disowned; /* An audit has found its state wrong, so it counts as holding none. */
+    enum { STORE_UNASKED, STORE_ASKED, STORE_SEARCHED } store; /* Since the last quorum started. */
     uint32_t offences;
     uint64_t barred_until_ms;
     uint64_t failed_source; /* The id of the replica that its last heal failed from. */
 
     /* Scratch for the decision that is being made. */
     bool chosen, holds_best, idle;
-    uint32_t index;
+    uint32_t index, support;
     const struct replica *source;
     struct tag commits; /* By the verdict. */
 
@@ -91,7 +95,7 @@ struct quorum_core {
 
 #define FOR_EACH_REPLICA(job, each) for (struct replica *each = (job)->replicas; each; each = each->next)
 #define FOR_EACH_MEMBER(job, each)                                                                           \
-    FOR_EACH_REPLICA (job, each)                                                                             \
+    FOR_EACH_REPLICA(job, each)                                                                              \
         if (each->member)
 #define FOR_EACH_RANK(replica, each)                                                                         \
     for (struct process *each = (replica)->ranks; each < (replica)->ranks + (replica)->rank_count; each++)
@@ -133,7 +137,7 @@ void job_learn_tag(struct job *job, struct tag tag);
 
 void send_order(struct quorum_core *core, void *stream, const Wire__Order *order);
 void close_stream(struct quorum_core *core, void *stream);
-void refuse(struct quorum_core *core, void *stream, convoy_status status, bool retry, const char *text);
+void refuse(struct quorum_core *core, void *stream, Wire__Dismissal dismissal);
 void job_log(const struct job *job, convoy_log_level level, const char *format, ...) PRINTF_LIKE(3);
 void notify(const struct replica *replica, Wire__Notice notice);
 void warn(const struct replica *replica, const char *text);
@@ -170,7 +174,17 @@ bool adopt_quorum(struct job *job);
 /* verdict.c: what becomes of a step that was cut short. */
 void judge(struct job *job);
 
+/* audit.c: compares the hashes that the members report. */
+void audit_members(struct job *job);
+
+/* restore.c. Has a chosen replica look for a checkpoint beyond `best` if that is called for, and returns it.
+ */
+const struct replica *search_store(struct job *job, struct tag best);
+
 /* blame.c */
+
+/* Puts a replica out for a heartbeat timeout, and for twice as long each time after. */
+void bar(struct replica *replica, const char *why);
 
 void blame_members(struct job *job);
 void blame_failed_heals(struct job *job);

@@ -27,11 +27,8 @@ void close_stream(struct quorum_core *core, void *stream) {
     add_action(core, (struct quorum_action){ACTION_CLOSE, stream});
 }
 
-void refuse(struct quorum_core *core, void *stream, convoy_status status, bool retry, const char *text) {
-    Wire__Dismissal dismissal = WIRE__DISMISSAL__INIT;
-    dismissal.status = status;
-    dismissal.text = text;
-    dismissal.retry = retry;
+void refuse(struct quorum_core *core, void *stream, Wire__Dismissal dismissal) {
+    dismissal.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&wire__dismissal__descriptor);
     send_order(core, stream, &(Wire__Order)WIRE_ORDER(DISMISSAL, dismissal, &dismissal));
     close_stream(core, stream);
 }
@@ -49,7 +46,7 @@ void job_log(const struct job *job, convoy_log_level level, const char *format, 
 
 void notify(const struct replica *replica, Wire__Notice notice) {
     notice.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&wire__notice__descriptor);
-    FOR_EACH_RANK (replica, process)
+    FOR_EACH_RANK(replica, process)
         send_order(replica->job->core, process->stream, &(Wire__Order)WIRE_ORDER(NOTICE, notice, &notice));
 }
 
@@ -70,7 +67,7 @@ uint64_t draw_id(struct quorum_core *core) {
 
 /* Describes the members as the processes of one rank see them. */
 static void describe_members(const struct job *job, uint32_t rank, Wire__Member **members) {
-    FOR_EACH_MEMBER (job, replica) {
+    FOR_EACH_MEMBER(job, replica) {
         Wire__Member *member = members[replica->index];
         wire__member__init(member);
         member->id = replica->id;
@@ -97,7 +94,7 @@ void issue_quorum(struct job *job, void (*deliver)(struct process *, Wire__Quoru
     job->broken = false;
     job->waiting_since_ms = 0;
     quorum.secret = secret;
-    FOR_EACH_REPLICA (job, replica) {
+    FOR_EACH_REPLICA(job, replica) {
         replica->member = replica->chosen;
         replica->index = replica->chosen ? (uint32_t)quorum.n_members++ : 0;
     }
@@ -107,7 +104,7 @@ void issue_quorum(struct job *job, void (*deliver)(struct process *, Wire__Quoru
         quorum.members[i] = &members[i];
     quorum.n_siblings = job->settings->ranks;
     quorum.siblings = checked(calloc(quorum.n_siblings, sizeof *quorum.siblings));
-    FOR_EACH_MEMBER (job, replica) {
+    FOR_EACH_MEMBER(job, replica) {
         quorum.self = replica->index;
         for (uint32_t rank = 0; rank < replica->rank_count; rank++)
             quorum.siblings[rank] = replica->ranks[rank].hello->addresses->across;

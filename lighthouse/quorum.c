@@ -95,7 +95,7 @@ void quorum_receive(struct quorum_core *core, uint64_t now_ms, void *stream, con
         char text[TEXT_SIZE];
         text_format(text, sizeof text, "the lighthouse cannot use a message: %s",
                     problem ? problem : "it is out of turn");
-        refuse(core, stream, CONVOY_CORRUPT, false, text);
+        refuse(core, stream, (Wire__Dismissal){.status = CONVOY_CORRUPT, .text = text});
         if (process)
             roll_disconnect(process, text);
     }
@@ -113,8 +113,8 @@ static void announce_end(struct job *job) {
     Wire__Tag tag = tag_to_wire(job->newest);
     Wire__End end = WIRE__END__INIT;
     end.tag = &tag;
-    FOR_EACH_REPLICA (job, replica) {
-        FOR_EACH_RANK (replica, process) {
+    FOR_EACH_REPLICA(job, replica) {
+        FOR_EACH_RANK(replica, process) {
             if (!process->ended)
                 send_order(job->core, process->stream, &(Wire__Order)WIRE_ORDER(END, end, &end));
             process->ended = true;

@@ -19,7 +19,7 @@ static void forget_process(struct process *process) {
 }
 
 void replica_destroy(struct replica *replica) {
-    FOR_EACH_RANK (replica, process)
+    FOR_EACH_RANK(replica, process)
         forget_process(process);
     DL_DELETE(replica->job->replicas, replica);
     free(replica->ranks);
@@ -40,7 +40,7 @@ void put_out(struct replica *replica, const char *why) {
         return;
     replica->member = false;
     job->broken = job->dirty = true;
-    FOR_EACH_RANK (replica, process)
+    FOR_EACH_RANK(replica, process)
         job_learn_tag(job, process->tag);
     if (why && !job->finished)
         job_log(job, CONVOY_LOG_WARNING, "%s is out: %s", replica->name, why);
@@ -54,14 +54,15 @@ void roll_disconnect(struct process *process, const char *why) {
 }
 
 static void dismiss_process(struct process *process, convoy_status status, const char *text) {
-    refuse(process->replica->job->core, process->stream, status, false, text);
+    refuse(process->replica->job->core, process->stream,
+           (Wire__Dismissal){.status = status, .text = text, .is_last = process->replica->leaves_last});
     roll_disconnect(process, NULL);
 }
 
 void dismiss(struct replica *replica, convoy_status status, const char *text) {
     job_log(replica->job, is_error(status) ? CONVOY_LOG_WARNING : CONVOY_LOG_INFO, "%s is dismissed: %s",
             replica->name, text);
-    FOR_EACH_RANK (replica, process) {
+    FOR_EACH_RANK(replica, process) {
         if (process->stream)
             dismiss_process(process, status, text);
     }
@@ -72,7 +73,7 @@ static int64_t birth_ms(const struct quorum_core *core, const Wire__Hello *hello
 }
 
 static bool said_finished(const struct replica *replica) {
-    FOR_EACH_RANK (replica, process) {
+    FOR_EACH_RANK(replica, process) {
         if (!process->hello || !process->report->finished)
             return false;
     }
@@ -115,7 +116,7 @@ static int compare_names(const struct replica *a, const struct replica *b) {
 static struct replica *add_replica(struct job *job, const Wire__Hello *hello) {
     size_t records = 0, alive = 0;
     struct replica *oldest_dead = NULL;
-    FOR_EACH_REPLICA (job, replica) {
+    FOR_EACH_REPLICA(job, replica) {
         records++;
         if (replica_connected(replica))
             alive++;
@@ -133,7 +134,7 @@ static struct replica *add_replica(struct job *job, const Wire__Hello *hello) {
                                 .seen_ms = job_now(job)};
     TEXT_COPY(replica->name, hello->replica);
     replica->ranks = checked(calloc(replica->rank_count, sizeof *replica->ranks));
-    FOR_EACH_RANK (replica, process)
+    FOR_EACH_RANK(replica, process)
         process->replica = replica;
     DL_INSERT_INORDER(job->replicas, replica, compare_names);
     return replica;
@@ -163,14 +164,14 @@ static struct replica *place_caller(struct job *job, void *stream, const Wire__H
     if (claim == CLAIM_CLASHES) {
         text_format(text, sizeof text, "job %s already has a live replica named %s; give each its own name",
                     job->name, hello->replica);
-        refuse(job->core, stream, CONVOY_DENIED, true, text);
+        refuse(job->core, stream, (Wire__Dismissal){.status = CONVOY_DENIED, .text = text, .retry = true});
         return NULL;
     }
     if (claim == CLAIM_JOINS &&
         settings_differ(hello->settings, replica_hello(replica)->settings, difference)) {
         text_format(text, sizeof text, "rank %u has %s on the other ranks of %s", hello->rank, difference,
                     replica->name);
-        refuse(job->core, stream, CONVOY_MISMATCH, false, text);
+        refuse(job->core, stream, (Wire__Dismissal){.status = CONVOY_MISMATCH, .text = text});
         return NULL;
     }
     if (claim == CLAIM_JOINS)
@@ -183,16 +184,18 @@ static struct replica *place_caller(struct job *job, void *stream, const Wire__H
         replica_destroy(replica);
     replica = add_replica(job, hello);
     if (!replica)
-        refuse(job->core, stream, CONVOY_DENIED, false, "the job has reached the limit of 1,024 replicas");
+        refuse(job->core, stream,
+               (Wire__Dismissal){.status = CONVOY_DENIED,
+                                 .text = "the job has reached the limit of 1,024 replicas"});
     return replica;
 }
 
 /* The id follows from the processes, so a restarted lighthouse arrives at the same one. */
 static void form_family(struct replica *replica) {
     uint64_t id = 0;
-    FOR_EACH_RANK (replica, process)
+    FOR_EACH_RANK(replica, process)
         id = hash_bytes(&process->hello->process, sizeof(uint64_t), id) | 1;
-    FOR_EACH_RANK (replica, process) {
+    FOR_EACH_RANK(replica, process) {
         if (process->report->family && process->report->family != id)
             dismiss_process(process, CONVOY_FAILED, "another rank of this replica was restarted");
     }
@@ -205,9 +208,9 @@ static void form_family(struct replica *replica) {
     family.id = id;
     family.secret = replica->ranks->hello->family_secret;
     family.addresses = checked(calloc(replica->rank_count, sizeof *family.addresses));
-    FOR_EACH_RANK (replica, process)
+    FOR_EACH_RANK(replica, process)
         family.addresses[family.n_addresses++] = process->hello->addresses->inside;
-    FOR_EACH_RANK (replica, process)
+    FOR_EACH_RANK(replica, process)
         send_order(replica->job->core, process->stream, &(Wire__Order)WIRE_ORDER(FAMILY, family, &family));
     free(family.addresses);
 }
@@ -215,7 +218,9 @@ static void form_family(struct replica *replica) {
 void roll_hello(struct quorum_core *core, void *stream, const Wire__Hello *hello) {
     struct job *job = find_or_add_job(core, hello);
     if (!job) {
-        refuse(core, stream, CONVOY_DENIED, false, "the lighthouse has reached the limit of 4,096 jobs");
+        refuse(core, stream,
+               (Wire__Dismissal){.status = CONVOY_DENIED,
+                                 .text = "the lighthouse has reached the limit of 4,096 jobs"});
         return;
     }
     struct replica *replica = place_caller(job, stream, hello);
@@ -238,7 +243,7 @@ void roll_hello(struct quorum_core *core, void *stream, const Wire__Hello *hello
 
 /* A run without a number of steps is over when the last holder of its state closes in good order. */
 static bool others_go_on(const struct replica *closing) {
-    FOR_EACH_REPLICA (closing->job, replica) {
+    FOR_EACH_REPLICA(closing->job, replica) {
         if (replica != closing && replica_connected(replica) &&
             (replica->member || replica->ranks->tag.steps))
             return true;
@@ -285,10 +290,10 @@ void roll_heartbeat(struct process *process, const Wire__Heartbeat *heartbeat) {
     process->step_ms = MIN(heartbeat->step_ms, UINT32_MAX);
     replica->leaving |= heartbeat->leaving;
     process->held_until_ms = heartbeat->hold_ms ? now + heartbeat->hold_ms : 0;
-    if (heartbeat->healed_bytes > process->healed_bytes && replica->member) {
+    if (heartbeat->moved_bytes > process->moved_bytes && replica->member) {
         job->progress_ms = now;
-        FOR_EACH_REPLICA (job, other)
+        FOR_EACH_REPLICA(job, other)
             notify(other, (Wire__Notice){.progress = true});
     }
-    process->healed_bytes = heartbeat->healed_bytes;
+    process->moved_bytes = heartbeat->moved_bytes;
 }

@@ -7,6 +7,7 @@ bool settings_differ(const Wire__Settings *ours, const Wire__Settings *theirs, c
         uint64_t ours, theirs;
     } numbers[] = {
         {"steps", ours->steps, theirs->steps},
+        {"the number of checkpoint folders", ours->has_store, theirs->has_store},
         {"ranks", ours->ranks, theirs->ranks},
         {"batches_per_step", ours->batches_per_step, theirs->batches_per_step},
         {"min_replicas", ours->min_replicas, theirs->min_replicas},
@@ -36,7 +37,7 @@ static bool has_more_say(const struct replica *a, const struct replica *b) {
 
 void enforce_settings(struct job *job) {
     const struct replica *reference = NULL;
-    FOR_EACH_REPLICA (job, replica) {
+    FOR_EACH_REPLICA(job, replica) {
         if (replica_connected(replica) && (!reference || has_more_say(replica, reference)))
             reference = replica;
     }
@@ -47,7 +48,7 @@ void enforce_settings(struct job *job) {
         wire_free(job->settings);
         job->settings = checked(wire_copy(&replica_hello(reference)->settings->base));
     }
-    FOR_EACH_REPLICA (job, replica) {
+    FOR_EACH_REPLICA(job, replica) {
         if (replica_connected(replica) &&
             settings_differ(replica_hello(replica)->settings, job->settings, difference)) {
             text_format(text, sizeof text, "%s has %s on %s; all replicas of a job must agree", replica->name,

@@ -35,7 +35,7 @@ static const char *job_state(const struct job *job) {
 
 static json_t *describe_job(const struct job *job) {
     json_t *replicas = json_array();
-    FOR_EACH_REPLICA (job, replica) {
+    FOR_EACH_REPLICA(job, replica) {
         json_array_append_new(replicas,
                               json_pack("{s:s, s:s, s:I, s:I, s:I}", "name", replica->name, "state",
                                         replica_state(replica), "step", (json_int_t)replica->ranks->tag.steps,

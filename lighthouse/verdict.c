@@ -20,8 +20,8 @@ static struct tag find_witness(const struct process *holder) {
     const struct job *job = holder->replica->job;
     if (holds_result_of(holder, job->newest))
         return job->newest;
-    FOR_EACH_REPLICA (job, replica) {
-        FOR_EACH_RANK (replica, process) {
+    FOR_EACH_REPLICA(job, replica) {
+        FOR_EACH_RANK(replica, process) {
             if (holds_result_of(holder, process->tag))
                 return process->tag;
         }
@@ -32,11 +32,11 @@ static struct tag find_witness(const struct process *holder) {
 /* The tag that the replica reaches by verdict, or none. All its ranks reach it, or none does. */
 static struct tag tag_to_commit(const struct replica *replica) {
     struct tag tag = {0};
-    FOR_EACH_RANK (replica, process) {
+    FOR_EACH_RANK(replica, process) {
         if (!tag.run && is_stopped(process) && process->report->holds_result)
             tag = find_witness(process);
     }
-    FOR_EACH_RANK (replica, process) {
+    FOR_EACH_RANK(replica, process) {
         if (!tag_equal(process->tag, tag) && !holds_result_of(process, tag))
             return (struct tag){0};
     }
@@ -59,7 +59,7 @@ static void send_verdict(struct process *process, Wire__Quorum *replay, void *un
 
 /* Whether the replica will have `step` open, with its inputs intact, once the verdict has been applied. */
 static bool can_replay(const struct replica *replica, uint64_t step) {
-    FOR_EACH_RANK (replica, process) {
+    FOR_EACH_RANK(replica, process) {
         const Wire__Report *report = process->report;
         if (!is_stopped(process) || report->quorum != replica->job->quorum)
             return false;
@@ -72,13 +72,13 @@ static bool can_replay(const struct replica *replica, uint64_t step) {
 
 static bool replay(struct job *job) {
     uint64_t step = 0;
-    FOR_EACH_MEMBER (job, replica) {
+    FOR_EACH_MEMBER(job, replica) {
         replica->commits = tag_to_commit(replica);
-        FOR_EACH_RANK (replica, process)
+        FOR_EACH_RANK(replica, process)
             step = is_stopped(process) ? MAX(step, process->report->step) : step;
     }
     uint32_t count = 0, holders = 0;
-    FOR_EACH_REPLICA (job, replica) {
+    FOR_EACH_REPLICA(job, replica) {
         if (replica->member && !can_replay(replica, step))
             return false;
         replica->chosen = replica->member;
@@ -98,6 +98,7 @@ static bool replay(struct job *job) {
 static void close_quorum(struct job *job) {
     job->failures = job->failed_at == job->newest.batches ? job->failures + 1 : 1;
     job->failed_at = job->newest.batches;
+    audit_members(job);
     blame_members(job);
     if (!replay(job))
         job->quorum = job->waiting_since_ms = 0;
@@ -122,11 +123,11 @@ static void settle(struct replica *replica) {
         replica_in_phase(replica, WIRE__PHASE__PHASE_RUNNING))
         return;
     replica->commits = tag_to_commit(replica);
-    FOR_EACH_RANK (replica, process) {
+    FOR_EACH_RANK(replica, process) {
         if (is_stopped(process))
             send_verdict(process, NULL, NULL);
     }
-    FOR_EACH_RANK (replica, process) {
+    FOR_EACH_RANK(replica, process) {
         Wire__Report *report = process->report;
         if (report->phase != WIRE__PHASE__PHASE_READY || report->attempts == replica_attempts(replica))
             continue;
@@ -140,8 +141,8 @@ static void settle(struct replica *replica) {
 void judge(struct job *job) {
     blame_failed_heals(job);
     bool all_stopped = true;
-    FOR_EACH_MEMBER (job, replica) {
-        FOR_EACH_RANK (replica, process) {
+    FOR_EACH_MEMBER(job, replica) {
+        FOR_EACH_RANK(replica, process) {
             bool running = process->report->phase == WIRE__PHASE__PHASE_RUNNING;
             job->broken |= !running || process->report->quorum != job->quorum;
             all_stopped &= !running;
@@ -149,8 +150,8 @@ void judge(struct job *job) {
     }
     if (job->quorum && all_stopped)
         close_quorum(job);
-    FOR_EACH_REPLICA (job, replica) {
-        FOR_EACH_RANK (replica, process) {
+    FOR_EACH_REPLICA(job, replica) {
+        FOR_EACH_RANK(replica, process) {
             if (process->stream)
                 stop_if_astray(process);
         }

@@ -8,7 +8,7 @@ enum {
 
 /* If no member can be heard, the fault is more likely ours. Their time then starts anew when one is back. */
 static void watch_for_darkness(struct job *job) {
-    FOR_EACH_MEMBER (job, replica) {
+    FOR_EACH_MEMBER(job, replica) {
         if (job_now(job) - replica_heard_ms(replica) <= job->settings->heartbeat_timeout_ms / 2)
             return;
     }
@@ -35,7 +35,7 @@ static void watch_for_silence(struct replica *replica) {
 static void watch_family(struct replica *replica) {
     const struct job *job = replica->job;
     bool formed = false; /* If not, the ranks that have not been seen may be slow to start. */
-    FOR_EACH_RANK (replica, process)
+    FOR_EACH_RANK(replica, process)
         formed |= process->stream && process->report->family;
     for (uint32_t rank = 0; rank < replica->rank_count; rank++) {
         const struct process *process = &replica->ranks[rank];
@@ -62,14 +62,14 @@ static void watch_family(struct replica *replica) {
 
 void watch_replicas(struct job *job) {
     watch_for_darkness(job);
-    FOR_EACH_REPLICA (job, replica) {
+    FOR_EACH_REPLICA(job, replica) {
         if (!replica_connected(replica))
             continue;
         watch_for_silence(replica);
         if (replica->rank_count > 1)
             watch_family(replica);
-        if (replica_is_present(replica))
-            FOR_EACH_RANK (replica, process)
+        if (replica_is_present(replica) && !replica->disowned)
+            FOR_EACH_RANK(replica, process)
                 job_learn_tag(job, process->tag);
     }
 }
@@ -90,7 +90,7 @@ static bool is_behind(const struct process *a, const struct process *b) {
 /* Only processes of the same rank issue the same collectives, so each rank is looked at apart. */
 static void watch_rank(struct job *job, uint32_t rank, uint64_t limit_ms) {
     const struct process *last = NULL, *waiter = NULL;
-    FOR_EACH_MEMBER (job, replica) {
+    FOR_EACH_MEMBER(job, replica) {
         const struct process *process = &replica->ranks[rank];
         last = !last || is_behind(process, last) ? process : last;
         if (process->waiting_since_ms && job_now(job) - process->waiting_since_ms > limit_ms &&
@@ -99,7 +99,7 @@ static void watch_rank(struct job *job, uint32_t rank, uint64_t limit_ms) {
     }
     if (!waiter || !is_behind(last, waiter))
         return;
-    FOR_EACH_MEMBER (job, replica) {
+    FOR_EACH_MEMBER(job, replica) {
         if (!is_behind(last, &replica->ranks[rank]))
             put_out_stuck(replica, last->step, limit_ms);
     }
@@ -113,15 +113,15 @@ static bool holds_up_regroup(const struct replica *replica) {
 
 static void watch_regroup(struct job *job, uint64_t limit_ms) {
     bool someone_waits = false;
-    FOR_EACH_MEMBER (job, replica)
+    FOR_EACH_MEMBER(job, replica)
         someone_waits |= !holds_up_regroup(replica);
     if (!someone_waits) {
         job->waiting_since_ms = 0;
         return;
     }
-    if (waited_ms(job, &job->waiting_since_ms) <= limit_ms)
+    if (waited_ms(job, &job->waiting_since_ms) <= limit_ms || job_now(job) - job->progress_ms <= limit_ms)
         return;
-    FOR_EACH_MEMBER (job, replica) {
+    FOR_EACH_MEMBER(job, replica) {
         if (holds_up_regroup(replica))
             put_out_stuck(replica, replica->ranks->step, limit_ms);
     }

@@ -77,7 +77,7 @@ static struct packet pack_hello(struct control *control) {
 static struct packet pack_heartbeat(struct control *control) {
     convoy_manager *manager = control->manager;
     Wire__Heartbeat heartbeat = step_heartbeat(&manager->core, manager->across.count, manager->waiting);
-    heartbeat.healed_bytes = manager->healed_bytes;
+    heartbeat.moved_bytes = manager->moved_bytes;
     heartbeat.step_ms = manager->step_ms;
     heartbeat.hold_ms = (uint32_t)clock_ms_until(control->told_held_until_ms);
     heartbeat.leaving = control->told_leaving;

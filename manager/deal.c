@@ -16,12 +16,17 @@ uint32_t deal_share_size(const struct roster *roster, uint32_t seat) {
     return share_start(roster, seat + 1) - share_start(roster, seat);
 }
 
+size_t deal_ahead(const struct ledger *ledger, const struct roster *roster, uint32_t seat, uint64_t steps,
+                  uint64_t *batches, size_t capacity) {
+    size_t start = share_start(roster, seat), share = deal_share_size(roster, seat), count = 0;
+    for (; share && count < capacity && count / share < steps; count++)
+        batches[count] = batch_in_line(ledger, count / share * roster->batches + start + count % share);
+    return count;
+}
+
 size_t deal_share(const struct ledger *ledger, const struct roster *roster, uint32_t seat,
                   uint64_t *batches) {
-    size_t start = share_start(roster, seat), count = deal_share_size(roster, seat);
-    for (size_t i = 0; i < count; i++)
-        batches[i] = batch_in_line(ledger, start + i);
-    return count;
+    return deal_ahead(ledger, roster, seat, 1, batches, SIZE_MAX);
 }
 
 size_t deal_commit(struct ledger *ledger, const struct roster *roster, uint64_t *used) {
@@ -31,7 +36,8 @@ size_t deal_commit(struct ledger *ledger, const struct roster *roster, uint64_t 
         if (roster->seats[seat].lost)
             kept += deal_share(ledger, roster, seat, ledger->returned + kept);
         else
-            used_count += deal_share(ledger, roster, seat, used + used_count);
+            used_count +=
+                used ? deal_share(ledger, roster, seat, used + used_count) : deal_share_size(roster, seat);
     size_t taken = MIN(roster->batches, ledger->returned_count), undealt = ledger->returned_count - taken;
     memmove(ledger->returned + kept, ledger->returned + taken, undealt * sizeof *ledger->returned);
     ledger->cursor += roster->batches - taken;

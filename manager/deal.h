@@ -29,7 +29,13 @@ uint32_t deal_share_size(const struct roster *roster, uint32_t seat);
 /* Writes the batches of one seat and returns how many they are. */
 size_t deal_share(const struct ledger *ledger, const struct roster *roster, uint32_t seat, uint64_t *batches);
 
-/* Books a committed step. Writes the batches that it used and returns how many they are. */
+/* Writes what the seat gets in each of the next `steps`, as far as there is room, and returns how many that
+ * is. */
+size_t deal_ahead(const struct ledger *ledger, const struct roster *roster, uint32_t seat, uint64_t steps,
+                  uint64_t *batches, size_t capacity);
+
+/* Books a committed step. Writes the batches that it used, unless `used` is NULL, and returns how many they
+ * are. */
 size_t deal_commit(struct ledger *ledger, const struct roster *roster, uint64_t *used);
 
 #endif

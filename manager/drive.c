@@ -109,19 +109,6 @@ void manager_take_order(convoy_manager *manager, Wire__Order *order) {
     manager_act(manager);
 }
 
-static void across_drained(convoy_manager *manager) {
-    if (!manager->voting)
-        return;
-    manager->voting = false;
-    /* The lighthouse hears at once that a new quorum works, and so that its joiners have healed. */
-    if (manager->control && manager->core.tag.quorum != manager->core.quorum->id) {
-        manager->heartbeat_due = true;
-        control_wake(manager->control);
-    }
-    step_voted(&manager->core, manager->votes[manager->across.plan->channels]);
-    manager_act(manager);
-}
-
 static void across_halted(convoy_manager *manager, const struct error *error, const bool *suspects) {
     const struct lane *lane = &manager->across;
     bool undecided = step_is_undecided(&manager->core);
@@ -146,7 +133,7 @@ static void inside_halted(convoy_manager *manager, const struct error *error, co
                      "inside this replica, %s", error->text);
 }
 
-const struct lane_hooks across_hooks = {across_drained, across_halted}, inside_hooks = {NULL, inside_halted};
+const struct lane_hooks across_hooks = {vote_count, across_halted}, inside_hooks = {NULL, inside_halted};
 
 static void pass_time(convoy_manager *manager, struct lane *lane, uint64_t deadline_ms) {
     lane_nudge(lane == &manager->across ? &manager->inside : &manager->across);

@@ -26,13 +26,38 @@ void heal_withdraw(convoy_manager *manager) {
     manager_lock(manager);
 }
 
-/* Called without the lock. The ledger changes only in a step that the loop has entered. */
-static convoy_status serve(convoy_manager *manager, const Wire__Start *start, struct error *error) {
+/* The ledger changes only on this thread, or in a step that this thread has entered. */
+convoy_status manager_snapshot(convoy_manager *manager, struct tag tag, struct snapshot **snapshot,
+                               struct error *error) {
     struct ledger *ledger = &manager->core.ledger;
-    struct position position = {
-        tag_from_wire(start->tag), manager->config.rank,  manager->config.settings.ranks, ledger->cursor,
-        ledger->returned,          ledger->returned_count};
-    if (state_snapshot(&manager->state, &position, &manager->served, error))
+    struct position position = {tag,
+                                manager->config.rank,
+                                manager->config.settings.ranks,
+                                ledger->cursor,
+                                ledger->returned,
+                                ledger->returned_count};
+    return state_snapshot(&manager->state, &position, snapshot, error);
+}
+
+convoy_status manager_apply(convoy_manager *manager, const struct snapshot *snapshot, struct ledger *ledger,
+                            struct error *error) {
+    const struct position *position = &snapshot->position;
+    ledger->cursor = position->cursor;
+    ledger->returned_count = position->returned_count;
+    memcpy(ledger->returned, position->returned, position->returned_count * sizeof *ledger->returned);
+    return state_restore(&manager->state, snapshot, true, error);
+}
+
+void manager_count_progress(convoy_manager *manager, const char *what, size_t bytes) {
+    manager->moved_bytes += bytes;
+    if (bytes)
+        manager->progress_ms = clock_ms();
+    manager_give_up_if_due(manager, what, manager->started_us / 1000);
+}
+
+/* Called without the lock. */
+static convoy_status serve(convoy_manager *manager, const Wire__Start *start, struct error *error) {
+    if (manager_snapshot(manager, tag_from_wire(start->tag), &manager->served, error))
         return error->status;
     snapshot_server_publish(manager->server, snapshot_retain(manager->served), start->quorum->secret);
     return CONVOY_OK;
@@ -41,13 +66,10 @@ static convoy_status serve(convoy_manager *manager, const Wire__Start *start, st
 static convoy_status inspect(void *context, const struct snapshot *snapshot, struct error *error) {
     struct heal *heal = context;
     const struct config *config = &heal->manager->config;
-    const struct position *position = &snapshot->position;
-    if (!tag_equal(position->tag, heal->tag) || position->tag.batches != heal->tag.batches ||
-        position->rank != config->rank || position->ranks != config->settings.ranks ||
-        position->returned_count > MAX_REPLICAS)
+    if (!position_is(&snapshot->position, heal->tag, config->rank, config->settings.ranks))
         return fail(error, CONVOY_CORRUPT, "the snapshot is not of the step and rank that were asked for");
     heal->model_differs =
-        state_match(&heal->manager->state, snapshot, config->replica, heal->source->name, error);
+        state_match(&heal->manager->state, snapshot, true, config->replica, heal->source->name, error);
     return heal->model_differs ? error->status : CONVOY_OK;
 }
 
@@ -55,10 +77,7 @@ static bool watch(void *context, size_t bytes) {
     struct heal *heal = context;
     convoy_manager *manager = heal->manager;
     manager_lock(manager);
-    manager->healed_bytes += bytes;
-    if (bytes)
-        manager->progress_ms = clock_ms();
-    manager_give_up_if_due(manager, "a snapshot", manager->started_us / 1000);
+    manager_count_progress(manager, "a snapshot", bytes);
     bool wanted = step_can_prepare(&manager->core);
     manager_unlock(manager);
     return wanted;
@@ -81,24 +100,11 @@ static convoy_status fetch(struct heal *heal, const char *secret) {
     return status;
 }
 
-/* No rank touches its state, or enters the step, unless all can. */
-static bool ranks_agree(convoy_manager *manager, bool able) {
-    if (manager->config.settings.ranks == 1 || manager->core.end)
-        return able && !manager->core.end;
-    uint8_t *flags = manager->agreement;
-    flags[0] = !able;
-    lane_clear(&manager->inside);
-    convoy_future *future = issue_vote(&manager->inside, CHANNEL_MEMBERS, &flags[0], &flags[1], 1);
-    return future && future_await(future, 0) && future_status(future) == CONVOY_OK && !flags[1];
-}
-
 static void apply(struct heal *heal) {
     convoy_manager *manager = heal->manager;
-    const struct position *position = &heal->snapshot->position;
-    struct ledger ledger = {position->cursor, position->returned_count};
-    memcpy(ledger.returned, position->returned, position->returned_count * sizeof *ledger.returned);
+    struct ledger ledger;
     manager_unlock(manager);
-    convoy_status status = state_restore(&manager->state, heal->snapshot, &heal->error);
+    convoy_status status = manager_apply(manager, heal->snapshot, &ledger, &heal->error);
     manager_lock(manager);
     if (status) {
         manager_fail(manager, status, "%s", heal->error.text);
@@ -133,11 +139,21 @@ static bool transfer(struct heal *heal) {
     return !status;
 }
 
+static bool has_joiners(const Wire__Quorum *quorum) {
+    for (size_t i = 0; quorum && i < quorum->n_members; i++)
+        if (quorum->members[i]->source)
+            return true;
+    return false;
+}
+
 void heal_prepare(convoy_manager *manager) {
     struct step_core *core = &manager->core;
     struct heal heal = {manager, step_source(core), tag_from_wire(core->start->tag)};
-    bool able = transfer(&heal);
-    if (!ranks_agree(manager, able))
+    bool able = transfer(&heal), differs = false;
+    uint8_t trouble = able ? 0 : RANK_UNABLE;
+    manager->auditor.due |= manager->auditor.suspect || has_joiners(core->start->quorum);
+    /* No rank touches its state, or enters the step, unless all can. */
+    if (!vote_among_ranks(manager, &trouble, 0, &differs) || trouble)
         step_declined(core, able ? NULL : heal.error.text);
     else if (heal.snapshot)
         apply(&heal);

@@ -11,27 +11,9 @@ static bool lock_in_step(convoy_manager *manager, const char *call) {
     return manager->in_step && !is_error(manager->core.end);
 }
 
-static convoy_future *append(struct lane *lane, struct collective *collective, enum channel channel,
-                             uint64_t step) {
-    collective->signature.step = step;
-    convoy_future *future = lane_append(lane, collective, channel);
-    if (!future)
-        manager_fail(lane->manager, CONVOY_SYSTEM, "out of memory");
-    return future;
-}
-
-convoy_future *issue_vote(struct lane *lane, enum channel channel, const uint8_t *flags, uint8_t *result,
-                          size_t count) {
-    const struct step_core *core = &lane->manager->core;
-    struct collective vote = {
-        .signature = {.count = count, .dtype = CONVOY_U8, .reduction = CONVOY_MAX, .is_vote = true},
-        .input = flags,
-        .output = result,
-        .input_bytes = count,
-        .output_bytes = count,
-        .weight = 1};
-    /* Ranks agree on attempts, even when one of them has not heard which step that is. */
-    return append(lane, &vote, channel, lane == &lane->manager->inside ? core->attempts : core->tag.steps);
+static convoy_future *append(struct lane *lane, struct collective *collective) {
+    collective->signature.step = lane->manager->step.index;
+    return lane_append(lane, collective, CHANNEL_MEMBERS);
 }
 
 static convoy_future *issue_across(convoy_manager *manager, struct collective *collective) {
@@ -45,7 +27,7 @@ static convoy_future *issue_across(convoy_manager *manager, struct collective *c
         step_abandon(core);
         manager_act(manager);
     }
-    return append(&manager->across, collective, CHANNEL_MEMBERS, manager->step.index);
+    return append(&manager->across, collective);
 }
 
 static convoy_future *issue(convoy_manager *manager, const convoy_collective *request) {
@@ -62,8 +44,7 @@ static convoy_future *issue(convoy_manager *manager, const convoy_collective *re
         manager_fail(manager, error.status, "%s", error.text);
         return NULL;
     }
-    return inside ? append(&manager->inside, &collective, CHANNEL_MEMBERS, step->index)
-                  : issue_across(manager, &collective);
+    return inside ? append(&manager->inside, &collective) : issue_across(manager, &collective);
 }
 
 convoy_status convoy_issue(convoy_manager *manager, const convoy_collective *collective,

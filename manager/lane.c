@@ -49,8 +49,10 @@ void lane_clear(struct lane *lane) {
 convoy_future *lane_append(struct lane *lane, const struct collective *collective, enum channel channel) {
     if (lane->count == lane->allocated) {
         if (!array_reserve(&lane->log, &lane->capacity, lane->count + 1, sizeof(convoy_future *)) ||
-            !(lane->log[lane->count] = malloc(sizeof(convoy_future))))
+            !(lane->log[lane->count] = malloc(sizeof(convoy_future)))) {
+            manager_fail(lane->manager, CONVOY_SYSTEM, "out of memory");
             return NULL;
+        }
         lane->allocated++;
     }
     convoy_future *future = lane->log[lane->count];
@@ -143,8 +145,9 @@ static void collect(struct lane *lane) {
     size_t before = lane->completed;
     while (lane->completed < lane->submitted && lane->log[lane->completed]->complete)
         lane->completed++;
-    if (lane->completed > before && lane->completed == lane->count && lane->hooks.drained)
-        lane->hooks.drained(lane->manager);
+    const convoy_future *last = lane->completed > before ? lane->log[lane->completed - 1] : NULL;
+    if (last && last->collective.signature.is_vote && lane->hooks.voted)
+        lane->hooks.voted(lane->manager, last->channel);
 }
 
 static convoy_status advance(struct lane *lane, uint64_t deadline_ms, struct error *error) {

@@ -40,8 +40,8 @@ struct plan {
 };
 
 struct lane_hooks {
-    /* The last collective in the log is complete. */
-    void (*drained)(convoy_manager *manager);
+    /* A collective that is signed as a vote is complete. May be NULL. */
+    void (*voted)(convoy_manager *manager, enum channel channel);
     /* It has let go of all buffers. `error` is NULL after lane_halt. `suspects` may be NULL. */
     void (*halted)(convoy_manager *manager, const struct error *error, const bool *suspects);
 };
@@ -79,7 +79,7 @@ void lane_halt(struct lane *lane);
 
 /* Empties the log, none of which may be running. */
 void lane_clear(struct lane *lane);
-/* Returns NULL if memory ran out. */
+/* If memory runs out, it fails the manager and returns NULL. */
 convoy_future *lane_append(struct lane *lane, const struct collective *collective, enum channel channel);
 /* Whether running the log again would give the results that it should. */
 bool lane_can_replay(const struct lane *lane);

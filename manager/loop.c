@@ -3,17 +3,6 @@
 
 #include <string.h>
 
-static void vote(convoy_manager *manager) {
-    const struct step_core *core = &manager->core;
-    manager->votes[0][VOTE_VETO] = core->vetoed;
-    manager->votes[0][VOTE_BOUNDARY] = core->boundary_wanted || atomic_load(&manager->leaving);
-    manager->voting = true;
-    size_t channels = manager->config.settings.ranks > 1 ? CHANNELS : 1;
-    for (size_t channel = 0; channel < channels; channel++)
-        issue_vote(&manager->across, channel, manager->votes[channel], manager->votes[channel + 1],
-                   VOTE_FLAGS);
-}
-
 static void forget_last_step(convoy_manager *manager) {
     lane_clear(&manager->across);
     lane_clear(&manager->inside);
@@ -36,6 +25,7 @@ static void enter(convoy_manager *manager) {
     memset(manager->skipped, 0, core->batch_count * sizeof *manager->skipped);
     manager->entered_us = clock_us();
     manager->waited_us = 0;
+    audit_if_due(manager);
 }
 
 /* The stall timeout follows this, so it rises at once and falls slowly. */
@@ -68,8 +58,10 @@ static bool has_turn(convoy_manager *manager, void *out) {
     if (!core->open)
         heal_withdraw(manager);
     if (core->phase == WIRE__PHASE__PHASE_READY && atomic_load(&manager->leaving) && manager->control &&
-        !control_is_connected(manager->control))
+        !control_is_connected(manager->control)) {
+        core->leaves_last = true; /* For all that it knows. */
         step_quit(core, CONVOY_LEFT, "");
+    }
     *turn = step_next(core);
     manager_act(manager);
     return *turn != TURN_WAIT || core->stage == STAGE_UNPREPARED;
@@ -79,6 +71,8 @@ static convoy_status end_loop(convoy_manager *manager) {
     convoy_status end = manager->core.end;
     manager_settle(manager);
     manager->in_step = false;
+    if (!manager->told_end && !is_error(end))
+        save_at_end(manager);
     if (!manager->told_end && end == CONVOY_LATE)
         manager_note(manager, CONVOY_LOG_WARNING,
                      "the run has finished without this replica; there is nothing left to do");
@@ -95,6 +89,7 @@ convoy_status convoy_next_step(convoy_manager *manager, convoy_step *step) {
     manager_lock(manager);
     check_order_of_calls(manager);
     time_last_step(manager);
+    save_if_due(manager);
     for (uint64_t began_ms = clock_ms();;) {
         enum step_turn turn = TURN_WAIT;
         manager_wait(manager,
@@ -102,13 +97,16 @@ convoy_status convoy_next_step(convoy_manager *manager, convoy_step *step) {
         if (turn == TURN_END)
             return end_loop(manager);
         if (turn == TURN_PREPARE)
-            heal_prepare(manager);
+            (manager->core.start->restore ? restore_from_store : heal_prepare)(manager);
         if (turn == TURN_CLOSE) {
+            save_at_end(manager);
             forget_last_step(manager);
-            vote(manager);
+            vote_cast(manager);
         }
         if (turn == TURN_ENTER) {
             enter(manager);
+            if (is_error(manager->core.end))
+                return end_loop(manager);
             *step = manager->step;
             manager_unlock(manager);
             return CONVOY_OK;
@@ -160,7 +158,7 @@ convoy_status convoy_commit(convoy_manager *manager) {
         manager_wait(manager,
                      &(struct wait){across_is_drained, NULL, &manager->across, "the step's collectives"}) &&
         step_is_undecided(&manager->core)) {
-        vote(manager);
+        vote_cast(manager);
         manager_wait(manager, &(struct wait){is_decided, NULL, &manager->across, "the vote"});
     }
     if (manager->core.end)

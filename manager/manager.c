@@ -138,10 +138,13 @@ convoy_status convoy_close(convoy_manager *manager) {
     if (manager->owner != getpid())
         return CONVOY_OK;
     manager_lock(manager);
-    convoy_status status = manager->told_end && is_error(manager->core.end) ? manager->core.end : CONVOY_OK;
+    convoy_status status = manager->told_end && is_error(manager->core.end) ? manager->core.end
+                           : manager->saver.final_failed                    ? CONVOY_SYSTEM
+                                                                            : CONVOY_OK;
     step_quit(&manager->core, end_on_close(manager), "");
     manager_act(manager);
     manager_settle(manager);
+    save_await(manager);
     manager_unlock(manager);
     control_stop(manager->control);
     lane_stop(&manager->across);
@@ -204,6 +207,12 @@ convoy_status convoy_track_callbacks(convoy_manager *manager, const char *name,
                    : CONVOY_SYSTEM;
 }
 
+convoy_status convoy_load_weights(convoy_manager *manager, const char *path) {
+    struct error error;
+    return manager ? report_state_call(manager, state_load_weights(&manager->state, path, &error), &error)
+                   : CONVOY_SYSTEM;
+}
+
 convoy_status convoy_state_hash(convoy_manager *manager, uint64_t *hash) {
     struct error error;
     if (!manager)
@@ -227,6 +236,15 @@ void convoy_hold_joiners(convoy_manager *manager, uint32_t milliseconds) {
         return;
     atomic_store(&manager->held_until_ms, milliseconds ? clock_ms() + milliseconds : 0);
     control_wake(manager->control);
+}
+
+size_t convoy_look_ahead(convoy_manager *manager, uint64_t *batches, size_t capacity) {
+    if (!manager)
+        return 0;
+    manager_lock(manager);
+    size_t count = step_look_ahead(&manager->core, batches, capacity);
+    manager_unlock(manager);
+    return count;
 }
 
 void convoy_get_progress(convoy_manager *manager, convoy_progress *progress) {

@@ -12,6 +12,32 @@
 
 enum { MANAGER_POLL_MS = 50 }; /* How soon a wait notices a flag that a signal handler has set. */
 
+/* What is voted on: flags, and a number that everyone who gives one must agree on. */
+struct ballot {
+    uint8_t flags[VOTE_FLAGS];
+    uint8_t number[8], complement[8]; /* Their maxima add up to more than 255 wherever two numbers differ. */
+};
+
+struct auditor {
+    bool due;     /* Hash the state as the next step is entered. */
+    bool suspect; /* An audit has failed, and none has passed since. */
+    uint64_t cost_us, next_us;
+};
+
+struct saver {
+    bool due;    /* Take a snapshot as the next step is asked for. */
+    bool wanted; /* Whatever the schedule says. */
+    bool final_failed, told_slow;
+    uint64_t last_ms;
+    struct tag saved; /* The last that this process has written its shard of. */
+
+    /* The write in progress. */
+    struct snapshot *snapshot;
+    pthread_t thread;
+    bool has_thread, writing, awaited, cancelled;
+    uint64_t writer;
+};
+
 struct convoy_manager {
     /* Fixed once it is open. */
     struct config config;
@@ -28,6 +54,7 @@ struct convoy_manager {
     /* The training thread's. */
     struct state state;
     struct snapshot *served;
+    struct checkpoint rejected; /* In a search of the store, the last that was found damaged. */
 
     /* Guards all that follows. No I/O, callback or logging runs under it. */
     pthread_mutex_t lock;
@@ -38,21 +65,23 @@ struct convoy_manager {
     struct step_core core;
     struct lane across, inside;
     bool report_due, heartbeat_due;
-    bool told_end;        /* The training loop has been given core.end. */
-    uint64_t progress_ms; /* When a heal that the loop may be waiting for last moved. */
-    uint64_t started_us;  /* When the last Start came. */
-    uint8_t agreement[2]; /* Whether this rank, and any rank, failed to prepare. */
+    bool told_end;              /* The training loop has been given core.end. */
+    uint64_t progress_ms;       /* When a heal that the loop may be waiting for last moved. */
+    uint64_t started_us;        /* When the last Start came. */
+    struct ballot agreement[2]; /* Ours, and that of all ranks, on how preparing went. */
+    struct auditor auditor;
+    struct saver saver;
 
     /* The step that the loop is in. */
     bool in_step, voting, result_read, has_mean, has_weight;
     convoy_step step;
     double weight;
-    bool *skipped;                           /* By place in its batches. */
-    uint8_t votes[CHANNELS + 1][VOTE_FLAGS]; /* Ours, then the result after each channel. */
+    bool *skipped;                     /* By place in its batches. */
+    struct ballot votes[CHANNELS + 1]; /* Ours, then the result after each channel. */
 
     /* For heartbeats. */
     bool waiting;
-    uint64_t entered_us, waited_us, step_ms, healed_bytes;
+    uint64_t entered_us, waited_us, step_ms, moved_bytes;
 
     convoy_progress progress;
     uint32_t retries;
@@ -111,12 +140,44 @@ bool future_await(convoy_future *future, uint64_t deadline_ms);
 /* Runs a continuation that is due, if there is one. */
 bool future_continue_next(struct lane *lane);
 
-/* issue.c. Appends a maximum of `count` flags that is Convoy's own. Returns NULL after failing the manager.
+/* vote.c */
+
+void vote_cast(convoy_manager *manager);
+/* The part of the vote on this channel is complete. */
+void vote_count(convoy_manager *manager, enum channel channel);
+/* Asks the other ranks, and blocks. `*trouble` and `*differs` are then those of all. False if the process is
+ * out. */
+bool vote_among_ranks(convoy_manager *manager, uint8_t *trouble, uint64_t number, bool *differs);
+enum { RANK_DAMAGED = 1, RANK_UNABLE = 2 }; /* The greater prevails. */
+
+/* audit.c */
+
+void audit_if_due(convoy_manager *manager);
+void audit_take_result(convoy_manager *manager, const uint8_t flags[VOTE_FLAGS]);
+
+/* save.c: when checkpoints are written, and by whom. Those that wait or copy let go of the lock meanwhile. */
+
+void save_propose(const convoy_manager *manager, uint8_t flags[VOTE_FLAGS]);
+void save_take_result(convoy_manager *manager, const uint8_t flags[VOTE_FLAGS]);
+void save_if_due(convoy_manager *manager);
+/* Before the vote that ends the run, and again when the loop ends. It returns once the checkpoint is on disk.
  */
-convoy_future *issue_vote(struct lane *lane, enum channel channel, const uint8_t *flags, uint8_t *result,
-                          size_t count);
+void save_at_end(convoy_manager *manager);
+void save_await(convoy_manager *manager);
+
+/* restore.c. Answers a Start with `restore`. */
+void restore_from_store(convoy_manager *manager);
 
 /* heal.c */
+
+/* These two are called without the lock, on the training thread. */
+convoy_status manager_snapshot(convoy_manager *manager, struct tag tag, struct snapshot **snapshot,
+                               struct error *error);
+convoy_status manager_apply(convoy_manager *manager, const struct snapshot *snapshot, struct ledger *ledger,
+                            struct error *error);
+
+/* Counts bytes that the others may be waiting for, so that nobody's wait for them times out. */
+void manager_count_progress(convoy_manager *manager, const char *what, size_t bytes);
 
 void heal_prepare(convoy_manager *manager);
 /* Stops serving. It lets go of the lock if there is a snapshot to free. */

@@ -39,6 +39,10 @@ static convoy_status load_numbers(const convoy_options *options, struct config *
         NUMBER(max_discards, MAX_DISCARDS, config, 50, 1, UINT32_MAX),
         NUMBER(connect_timeout_ms, CONNECT_TIMEOUT_MS, config, 20000, 1, UINT32_MAX),
         NUMBER(timeout_ms, TIMEOUT_MS, config, 30 * 60 * 1000, 1, UINT32_MAX),
+        NUMBER(checkpoint_every, CHECKPOINT_EVERY, config, 0, 0, UINT32_MAX),
+        NUMBER(checkpoint_seconds, CHECKPOINT_SECONDS, config, 0, 0, UINT32_MAX),
+        NUMBER(checkpoint_keep, CHECKPOINT_KEEP, config, 3, 1, UINT32_MAX),
+        NUMBER(skip_audit, SKIP_AUDIT, config, 0, 0, 1),
 #undef NUMBER
     };
     for (size_t i = 0; i < LENGTH(numbers); i++) {
@@ -124,6 +128,28 @@ static convoy_status load_names(const convoy_options *options, struct config *co
     return CONVOY_OK;
 }
 
+/* The path is made absolute, because the host may change its working folder later. */
+static convoy_status load_store(const convoy_options *options, struct config *config, struct error *error) {
+    const char *folder = text_option(options->checkpoint_dir, "CONVOY_CHECKPOINT_DIR");
+    bool scheduled = config->checkpoint_every || config->checkpoint_seconds;
+    if (!folder)
+        return scheduled
+                   ? fail(error, CONVOY_INVALID,
+                          "checkpoint_every and checkpoint_seconds need a folder; set CONVOY_CHECKPOINT_DIR")
+                   : CONVOY_OK;
+    char path[PATH_MAX];
+    if (store_prepare(folder, error))
+        return error->status;
+    if (!realpath(folder, path) || strlen(path) >= sizeof config->store)
+        return fail(error, CONVOY_INVALID,
+                    "the checkpoint folder's whole path must be shorter than %zu bytes",
+                    sizeof config->store);
+    memcpy(config->store, path, strlen(path) + 1);
+    config->settings.has_store = true;
+    config->checkpoint_seconds = scheduled ? config->checkpoint_seconds : 300;
+    return CONVOY_OK;
+}
+
 /* A caller built against an older header passes less, and one built against a newer may pass more. */
 static convoy_status copy_options(const convoy_options *given, convoy_options *options, struct error *error) {
     if (!given)
@@ -149,7 +175,8 @@ convoy_status config_load(const convoy_options *given, struct config *config, st
     config->settings.steps = options.steps;
     if (status || (!logger->level && log_level_from_environment(&logger->level, error)) ||
         load_numbers(&options, config, error) || load_rank(&options, config, error) ||
-        load_names(&options, config, error) || check_together(config, error))
+        load_names(&options, config, error) || check_together(config, error) ||
+        load_store(&options, config, error))
         return error->status;
     return *config->lighthouse ? token_load(options.token, &config->token, error) : CONVOY_OK;
 }

@@ -3,6 +3,7 @@
 #define MANAGER_OPTIONS_H
 
 #include "base/log.h"
+#include "checkpoint/store.h"
 #include "collectives/backend.h"
 #include "transport/wire.h"
 #include <convoy/convoy.h>
@@ -10,10 +11,12 @@
 struct config {
     char lighthouse[320], host[320]; /* Empty if not given. */
     char job[NAME_SIZE], replica[NAME_SIZE];
-    char *token; /* From malloc. NULL without a lighthouse. */
+    char store[STORE_PATH_SIZE]; /* Absolute, or empty. */
+    char *token;                 /* From malloc. NULL without a lighthouse. */
     const struct backend *backend;
     Wire__Settings settings;
     uint32_t rank, start_replicas, max_discards, connect_timeout_ms, timeout_ms;
+    uint32_t checkpoint_every, checkpoint_seconds, checkpoint_keep, skip_audit;
 };
 
 /* Sets up the logger first, so that it works whatever else is wrong. */

@@ -3,7 +3,7 @@
 
 static uint64_t draw_id(void) {
     uint64_t id = 0;
-    struct error ignored; /* The ids only label tags that nobody else sees. */
+    struct error ignored; /* Nothing can be done about it, and the ids are no secrets. */
     random_fill(&id, sizeof id, &ignored);
     return id | 1;
 }
@@ -34,13 +34,26 @@ static void start_alone(convoy_manager *manager) {
     take_copy(manager, &(Wire__Order)WIRE_ORDER(START, start, &start));
 }
 
-void solo_answer(convoy_manager *manager) {
+static void answer_ready(convoy_manager *manager) {
     struct step_core *core = &manager->core;
-    Wire__Verdict discard = WIRE__VERDICT__INIT;
-    if (core->phase == WIRE__PHASE__PHASE_STOPPED)
-        take_copy(manager, &(Wire__Order)WIRE_ORDER(VERDICT, verdict, &discard));
-    else if (core->phase == WIRE__PHASE__PHASE_READY && atomic_load(&manager->leaving))
+    manager->started_us = clock_us();
+    Wire__Start restore = WIRE__START__INIT;
+    restore.restore = true;
+    core->leaves_last = true;
+    if (atomic_load(&manager->leaving))
         step_quit(core, CONVOY_LEFT, "");
-    else if (core->phase == WIRE__PHASE__PHASE_READY)
+    else if (core->settings->has_store && !core->quorum && !core->searched_store)
+        take_copy(manager, &(Wire__Order)WIRE_ORDER(START, start, &restore));
+    else if (core->settings->steps && core->tag.steps >= core->settings->steps)
+        step_quit(core, CONVOY_FINISHED, "");
+    else
         start_alone(manager);
+}
+
+void solo_answer(convoy_manager *manager) {
+    Wire__Verdict discard = WIRE__VERDICT__INIT;
+    if (manager->core.phase == WIRE__PHASE__PHASE_STOPPED)
+        take_copy(manager, &(Wire__Order)WIRE_ORDER(VERDICT, verdict, &discard));
+    else if (manager->core.phase == WIRE__PHASE__PHASE_READY)
+        answer_ready(manager);
 }

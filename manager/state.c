@@ -2,6 +2,7 @@
 
 #include "base/hash.h"
 #include "checkpoint/copy.h"
+#include "checkpoint/load.h"
 #include <stdlib.h>
 #include <string.h>
 
@@ -115,8 +116,7 @@ static const convoy_tensor *find_tracked(const struct state *state, bool local, 
     return tensors_find(state->tracked[local].tensors, state->tracked[local].count, name);
 }
 
-convoy_status state_seal(struct state *state, struct error *error) {
-    state->sealed = true;
+static convoy_status sort_tracked(struct state *state, struct error *error) {
     for (int local = REPLICATED; local <= LOCAL; local++) {
         convoy_state *list = &state->tracked[local];
         if (sort_unique(list->tensors, list->count, error))
@@ -128,6 +128,11 @@ convoy_status state_seal(struct state *state, struct error *error) {
         }
     }
     return CONVOY_OK;
+}
+
+convoy_status state_seal(struct state *state, struct error *error) {
+    state->sealed = true;
+    return sort_tracked(state, error);
 }
 
 void state_free(struct state *state) {
@@ -197,14 +202,14 @@ convoy_status state_snapshot(const struct state *state, const struct position *p
     return status;
 }
 
-convoy_status state_match(const struct state *state, const struct snapshot *snapshot, const char *ours,
-                          const char *theirs, struct error *error) {
+convoy_status state_match(const struct state *state, const struct snapshot *snapshot, bool whole,
+                          const char *ours, const char *theirs, struct error *error) {
     char our_shape[TENSOR_TEXT_SIZE], their_shape[TENSOR_TEXT_SIZE];
     for (int local = REPLICATED; local <= LOCAL; local++)
         for (size_t i = 0; i < state->tracked[local].count; i++) {
             const struct named_tensor *entry = &state->tracked[local].tensors[i];
             const convoy_tensor *found = tensors_find(snapshot->tensors, snapshot->tensor_count, entry->name);
-            if (!found || !tensor_alike(found, &entry->tensor))
+            if (found ? !tensor_alike(found, &entry->tensor) : whole)
                 return fail(error, CONVOY_MISMATCH, "%s tracks \"%s\" as %s, but %s has %s", ours,
                             entry->name, tensor_describe(&entry->tensor, our_shape), theirs,
                             found ? tensor_describe(found, their_shape) : "no such tensor");
@@ -220,18 +225,19 @@ convoy_status state_match(const struct state *state, const struct snapshot *snap
 }
 
 static convoy_status load_provider(const struct state_provider *provider, const struct snapshot *snapshot,
-                                   struct error *error) {
+                                   bool whole, struct error *error) {
     size_t first = tensors_lower_bound(snapshot->tensors, snapshot->tensor_count, provider->prefix),
            end = first;
     while (end < snapshot->tensor_count && starts_with(snapshot->tensors[end].name, provider->prefix))
         end++;
     convoy_state view = {snapshot->tensors + first, end - first, .prefix = provider->prefix};
-    if (provider->callbacks.load(provider->callbacks.context, &view))
+    if ((whole || view.count) && provider->callbacks.load(provider->callbacks.context, &view))
         return fail(error, CONVOY_FAILED, "the load callback for %s failed", provider->prefix);
     return CONVOY_OK;
 }
 
-convoy_status state_restore(const struct state *state, const struct snapshot *snapshot, struct error *error) {
+convoy_status state_restore(const struct state *state, const struct snapshot *snapshot, bool whole,
+                            struct error *error) {
     struct copy *copies = calloc(snapshot->tensor_count + 1, sizeof *copies);
     if (!copies)
         return fail_memory(error);
@@ -240,12 +246,27 @@ convoy_status state_restore(const struct state *state, const struct snapshot *sn
         for (size_t i = 0; i < state->tracked[local].count; i++) {
             const struct named_tensor *entry = &state->tracked[local].tensors[i];
             const convoy_tensor *from = tensors_find(snapshot->tensors, snapshot->tensor_count, entry->name);
-            copies[count++] = (struct copy){entry->tensor.data, from->data, tensor_bytes(from)};
+            if (from)
+                copies[count++] = (struct copy){entry->tensor.data, from->data, tensor_bytes(from)};
         }
     copy_all(copies, count, SNAPSHOT_CHUNK_BYTES, NULL, NULL);
     free(copies);
     for (size_t i = 0; i < state->provider_count; i++)
-        if (load_provider(&state->providers[i], snapshot, error))
+        if (load_provider(&state->providers[i], snapshot, whole, error))
             return error->status;
     return CONVOY_OK;
+}
+
+convoy_status state_load_weights(struct state *state, const char *path, struct error *error) {
+    if (state->sealed || !path)
+        return fail(error, CONVOY_INVALID,
+                    "convoy_load_weights needs a path, and comes before the first convoy_next_step");
+    struct snapshot *file = NULL;
+    if (snapshot_load(&(struct load){path, .may_be_foreign = true}, &file, error))
+        return fail(error, error->status, "%s: %s", path, error->text);
+    bool failed = sort_tracked(state, error) ||
+                  state_match(state, file, false, "this program", path, error) ||
+                  state_restore(state, file, false, error);
+    snapshot_release(file);
+    return failed ? error->status : CONVOY_OK;
 }

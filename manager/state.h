@@ -38,10 +38,13 @@ convoy_status state_hash(const struct state *state, uint64_t *hash, struct error
 convoy_status state_snapshot(const struct state *state, const struct position *position,
                              struct snapshot **snapshot, struct error *error);
 
-/* Whether the snapshot is of the same model. `ours` and `theirs` name the two sides in the message. */
-convoy_status state_match(const struct state *state, const struct snapshot *snapshot, const char *ours,
-                          const char *theirs, struct error *error);
+/* Whether the snapshot is of the same model: all of it, if `whole`. `ours` and `theirs` name the two sides.
+ */
+convoy_status state_match(const struct state *state, const struct snapshot *snapshot, bool whole,
+                          const char *ours, const char *theirs, struct error *error);
 /* The snapshot must match. */
-convoy_status state_restore(const struct state *state, const struct snapshot *snapshot, struct error *error);
+convoy_status state_restore(const struct state *state, const struct snapshot *snapshot, bool whole,
+                            struct error *error);
+convoy_status state_load_weights(struct state *state, const char *path, struct error *error);
 
 #endif

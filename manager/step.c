@@ -38,6 +38,8 @@ Wire__Report step_report(struct step_core *core) {
     report.detail = core->detail;
     report.finished = core->end == CONVOY_FINISHED;
     report.family = core->family;
+    report.state_hash = core->state_hash;
+    report.searched_store = core->searched_store;
     return report;
 }
 
@@ -77,23 +79,34 @@ static void join(struct step_core *core, Wire__Quorum *quorum) {
     set_cause(core, WIRE__CAUSE__CAUSE_NONE, "");
 }
 
-static void begin(struct step_core *core, uint64_t step, enum step_stage stage) {
+static void draw_up_roster(const struct step_core *core, bool is_first_step, struct roster *roster) {
     const Wire__Settings *settings = core->settings;
-    struct roster *roster = &core->roster;
+    roster->count = 0;
+    for (size_t i = 0; i < core->quorum->n_members; i++) {
+        const Wire__Member *member = core->quorum->members[i];
+        bool is_spare = settings->max_replicas && roster->count == settings->max_replicas;
+        if (!is_spare && !(member->idle && is_first_step))
+            roster->seats[roster->count++] = (struct seat){.id = member->id};
+    }
+    roster->batches =
+        settings->batches_per_step && roster->count ? settings->batches_per_step : roster->count;
+}
+
+/* Returns the roster's count if this replica has none. */
+static uint32_t own_seat(const struct step_core *core, const struct roster *roster) {
+    uint32_t seat = 0;
+    while (seat < roster->count && roster->seats[seat].id != core->quorum->members[core->quorum->self]->id)
+        seat++;
+    return seat;
+}
+
+static void begin(struct step_core *core, uint64_t step, enum step_stage stage) {
     core->attempts++;
     core->step = step;
     core->stage = stage;
     core->open = core->intact = true;
     core->holds_result = core->vetoed = false;
-    roster->count = 0;
-    for (size_t i = 0; i < core->quorum->n_members; i++) {
-        const Wire__Member *member = core->quorum->members[i];
-        bool is_spare = settings->max_replicas && roster->count == settings->max_replicas;
-        if (!is_spare && !(member->idle && stage == STAGE_UNPREPARED))
-            roster->seats[roster->count++] = (struct seat){.id = member->id};
-    }
-    roster->batches =
-        settings->batches_per_step && roster->count ? settings->batches_per_step : roster->count;
+    draw_up_roster(core, stage == STAGE_UNPREPARED, &core->roster);
 }
 
 static void decide(struct step_core *core, convoy_status outcome) {
@@ -102,14 +115,23 @@ static void decide(struct step_core *core, convoy_status outcome) {
         core->outcome = outcome;
 }
 
+static void hold(struct step_core *core, struct tag tag, const struct ledger *ledger) {
+    core->tag = tag;
+    core->state_hash = 0;
+    core->disowned = false;
+    if (ledger)
+        core->ledger = *ledger;
+}
+
 static void commit(struct step_core *core) {
     assert(core->open && core->stage == STAGE_ENTERED);
     core->used_count = deal_commit(&core->ledger, &core->roster, core->used);
     core->contributors = 0;
     for (uint32_t seat = 0; seat < core->roster.count; seat++)
         core->contributors += !core->roster.seats[seat].lost && deal_share_size(&core->roster, seat);
-    core->tag =
-        (struct tag){core->tag.run, core->step + 1, core->quorum->id, core->tag.batches + core->used_count};
+    hold(core,
+         (struct tag){core->tag.run, core->step + 1, core->quorum->id, core->tag.batches + core->used_count},
+         NULL);
     decide(core, CONVOY_OK);
 }
 
@@ -158,10 +180,18 @@ static void take_start(struct step_core *core, Wire__Order *order) {
     }
     core->start = start;
     order->start = NULL;
+    core->searched_store = false;
+    if (start->disown) {
+        hold(core, (struct tag){0}, NULL);
+        core->disowned = true;
+    }
     if (quorum) {
         join(core, quorum);
         begin(core, tag_from_wire(start->tag).steps, STAGE_UNPREPARED);
-        core->actions.attach = true;
+        if (core->disowned && !step_source(core))
+            step_quit(core, CONVOY_FAILED,
+                      "an audit found this replica's state wrong, and there is no other to heal from");
+        core->actions.attach = !core->end;
     } else {
         core->attempts++;
         core->stage = STAGE_UNPREPARED;
@@ -184,6 +214,7 @@ void step_order(struct step_core *core, Wire__Order *order) {
         step_quit(core, tag_equal(core->tag, tag_from_wire(order->end->tag)) ? CONVOY_FINISHED : CONVOY_LATE,
                   "");
     } else if (kind == WIRE__ORDER__BODY_DISMISSAL) {
+        core->leaves_last = order->dismissal->is_last;
         step_quit(core, (convoy_status)order->dismissal->status, order->dismissal->text);
     }
 }
@@ -191,10 +222,24 @@ void step_order(struct step_core *core, Wire__Order *order) {
 static void enter(struct step_core *core) {
     core->stage = STAGE_ENTERED;
     core->outcome = core->open ? CONVOY_PENDING : CONVOY_DISCARDED;
-    core->batch_count = 0;
-    for (uint32_t seat = 0; seat < core->roster.count; seat++)
-        if (core->roster.seats[seat].id == core->quorum->members[core->quorum->self]->id)
-            core->batch_count = deal_share(&core->ledger, &core->roster, seat, core->batches);
+    uint32_t seat = own_seat(core, &core->roster);
+    core->batch_count =
+        seat < core->roster.count ? deal_share(&core->ledger, &core->roster, seat, core->batches) : 0;
+}
+
+size_t step_look_ahead(const struct step_core *core, uint64_t *batches, size_t capacity) {
+    if (!core->quorum || core->start || core->end)
+        return 0;
+    struct ledger ledger = core->ledger;
+    struct roster roster;
+    uint64_t next = core->tag.steps + step_is_undecided(core), last = core->settings->steps;
+    if (step_is_undecided(core))
+        deal_commit(&ledger, &core->roster, NULL);
+    draw_up_roster(core, false, &roster);
+    uint32_t seat = own_seat(core, &roster);
+    return seat < roster.count ? deal_ahead(&ledger, &roster, seat,
+                                            last ? last - MIN(next, last) : UINT64_MAX, batches, capacity)
+                               : 0;
 }
 
 enum step_turn step_next(struct step_core *core) {
@@ -248,10 +293,15 @@ static void end_preparation(struct step_core *core, enum step_stage stage) {
 }
 
 void step_prepared(struct step_core *core, const struct ledger *ledger) {
-    core->tag = tag_from_wire(core->start->tag);
-    if (ledger)
-        core->ledger = *ledger;
+    hold(core, tag_from_wire(core->start->tag), ledger);
     end_preparation(core, STAGE_PREPARED);
+}
+
+void step_restored(struct step_core *core, bool final, struct tag tag, const struct ledger *ledger) {
+    if (ledger)
+        hold(core, tag, ledger);
+    core->searched_store = final;
+    end_preparation(core, STAGE_NONE);
 }
 
 void step_declined(struct step_core *core, const char *why) {
@@ -295,13 +345,14 @@ void step_voted(struct step_core *core, const uint8_t flags[VOTE_FLAGS]) {
         step_quit(core, CONVOY_FINISHED, "");
         return;
     }
-    if (flags[VOTE_VETO])
+    bool refused = flags[VOTE_VETO] || flags[VOTE_DIFFERS];
+    if (refused)
         decide(core, CONVOY_DISCARDED);
     else
         commit(core);
     if (core->settings->steps && core->tag.steps >= core->settings->steps)
         core->closing = CLOSING_DUE;
-    else if (!flags[VOTE_VETO] && !flags[VOTE_BOUNDARY])
+    else if (!refused && !flags[VOTE_BOUNDARY])
         begin(core, core->tag.steps, STAGE_PREPARED);
     else if (!core->halting)
         set_phase(core, WIRE__PHASE__PHASE_BUSY);

@@ -10,7 +10,8 @@
 #include "manager/deal.h"
 #include "transport/wire.h"
 
-enum { VOTE_VETO, VOTE_BOUNDARY, VOTE_FLAGS }; /* A vote takes the maximum of each. */
+/* A vote takes the maximum of each. The rules act on the first three. */
+enum { VOTE_VETO, VOTE_DIFFERS, VOTE_BOUNDARY, VOTE_NO_AUDIT, VOTE_SAVE, VOTE_SAVING, VOTE_FLAGS };
 
 /* For the driver to carry out and clear after each event, in this order. */
 struct step_actions {
@@ -32,6 +33,9 @@ struct step_core {
     struct tag tag;
     struct ledger ledger;
     uint64_t family;
+    uint64_t state_hash; /* If the driver has audited the state that `tag` names; or 0. */
+    bool disowned;       /* Its state is known to be wrong. */
+    bool searched_store, leaves_last;
 
     Wire__Quorum *quorum; /* The one it is in, or left last. */
     bool boundary_wanted;
@@ -88,7 +92,7 @@ void step_order(struct step_core *core, Wire__Order *order);
 
 enum step_turn {
     TURN_WAIT,
-    TURN_PREPARE, /* Serve or heal as `start` says, agree with the other ranks, then call one of the next two.
+    TURN_PREPARE, /* Serve or heal as `start` says, agree with the other ranks, then tell how that ended.
                    */
     TURN_ENTER,
     TURN_CLOSE, /* Vote once more, so that nobody exits before all have committed the last step. */
@@ -96,10 +100,14 @@ enum step_turn {
 };
 
 enum step_turn step_next(struct step_core *core);
+size_t step_look_ahead(const struct step_core *core, uint64_t *batches, size_t capacity);
 /* While preparing: the member that this one heals from, or NULL. */
 const Wire__Member *step_source(const struct step_core *core);
 bool step_must_serve(const struct step_core *core);
 bool step_can_prepare(const struct step_core *core); /* False once the attempt, or the source, is lost. */
+/* Ends a Start with `restore`. `ledger` is NULL if nothing was loaded. Unless `final`, there is more to try.
+ */
+void step_restored(struct step_core *core, bool final, struct tag tag, const struct ledger *ledger);
 /* `ledger` is the source's, or NULL if there was no heal. */
 void step_prepared(struct step_core *core, const struct ledger *ledger);
 /* `why` is NULL if the fault lies with another rank. */

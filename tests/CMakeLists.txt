@@ -2,7 +2,7 @@ pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 
 function(add_unit_test name)
   add_executable(test-${name} unit/${name}.c)
-  target_link_libraries(test-${name} convoy_manager convoy_lighthouse PkgConfig::cmocka)
+  target_link_libraries(test-${name} convoy_training convoy_lighthouse PkgConfig::cmocka)
   add_test(NAME ${name} COMMAND test-${name} ${ARGN})
   set_tests_properties(${name} PROPERTIES TIMEOUT 300 ENVIRONMENT TSAN_OPTIONS=ignore_noninstrumented_modules=1)
 endfunction()
@@ -33,6 +33,6 @@ else()
 endif()
 
 add_executable(worker support/faults.c support/worker.c)
-target_link_libraries(worker convoy_manager)
+target_link_libraries(worker convoy_training)
 target_link_options(worker PRIVATE LINKER:--wrap=backend_find,--wrap=http_server_start,--wrap=snapshot_fetch
                                    LINKER:--wrap=snapshot_server_publish)

@@ -133,7 +133,7 @@ convoy_status mesh_connect(struct mesh *mesh, uint64_t deadline_ms, struct error
         if (serve_callers(mesh, now, error))
             return error->status;
         uint32_t missing = membership->size;
-        FOR_EACH_PEER (mesh, peer) {
+        FOR_EACH_PEER(mesh, peer) {
             bool up = mesh->links[peer].up;
             mesh->base.suspects[peer] = !up && now > mesh->opened_ms + membership->link_timeout_ms / 2;
             missing = up ? missing : peer;

@@ -181,7 +181,7 @@ bool schedule_work(struct mesh *mesh) {
     if (schedule->reduced == schedule->rounds)
         return false;
     if (kind == CONVOY_ALLREDUCE || kind == CONVOY_REDUCE_SCATTER) {
-        FOR_EACH_PEER (mesh, peer) {
+        FOR_EACH_PEER(mesh, peer) {
             const struct link *link = &mesh->links[peer];
             /* A small all-reduce in place overwrites what it sends. */
             if (link->in.piece <= 2 * schedule->reduced || (!schedule->chunked && !link->out.piece))

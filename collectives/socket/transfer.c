@@ -41,7 +41,7 @@ void mesh_submit(struct mesh *mesh, struct collective *collective) {
     }
     mesh->collective = collective;
     schedule_begin(mesh);
-    FOR_EACH_PEER (mesh, peer) {
+    FOR_EACH_PEER(mesh, peer) {
         flow_begin(&mesh->links[peer].out, collective);
         flow_begin(&mesh->links[peer].in, collective);
     }
@@ -119,12 +119,12 @@ static convoy_status mismatch(struct mesh *mesh, uint32_t peer, struct error *er
 
 /* Judges only once all headers are in: who else differs tells which side is the odd one. */
 static convoy_status compare_headers(struct mesh *mesh, struct pass *pass, struct error *error) {
-    FOR_EACH_PEER (mesh, peer) {
+    FOR_EACH_PEER(mesh, peer) {
         if (!has_header(&mesh->links[peer].in))
             return CONVOY_OK;
     }
     convoy_status status = CONVOY_OK;
-    FOR_EACH_PEER (mesh, peer) {
+    FOR_EACH_PEER(mesh, peer) {
         if (header_differs(&mesh->links[peer].in))
             status = mismatch(mesh, peer, error);
     }
@@ -139,14 +139,14 @@ static convoy_status settle_collective(struct mesh *mesh, struct pass *pass, str
     if (!mesh->schedule.agreed)
         return CONVOY_OK;
     bool over = true;
-    FOR_EACH_PEER (mesh, peer) {
+    FOR_EACH_PEER(mesh, peer) {
         over &= flow_is_over(mesh, peer, &mesh->links[peer].in);
         over &= flow_is_over(mesh, peer, &mesh->links[peer].out);
     }
     pass->moved |= schedule_work(mesh);
     if (!over || mesh->schedule.reduced < mesh->schedule.rounds)
         return CONVOY_OK;
-    FOR_EACH_PEER (mesh, peer) {
+    FOR_EACH_PEER(mesh, peer) {
         mesh->links[peer].out.operation = mesh->links[peer].in.operation = NULL;
     }
     mesh->collective->done = pass->finished = true;
@@ -165,7 +165,7 @@ static void settle_flow(struct mesh *mesh, uint32_t peer, struct flow *flow, str
 }
 
 static convoy_status settle_pairs(struct mesh *mesh, struct pass *pass, struct error *error) {
-    FOR_EACH_PEER (mesh, peer) {
+    FOR_EACH_PEER(mesh, peer) {
         struct link *link = &mesh->links[peer];
         if (link->in.operation && header_differs(&link->in))
             return mismatch(mesh, peer, error);
@@ -181,7 +181,7 @@ static convoy_status run_pass(struct mesh *mesh, struct pass *pass, struct error
     for (uint32_t i = 1; i < size; i++)
         if (flow_move(mesh, (self + i) % size, &mesh->links[(self + i) % size].out, pass, error))
             return error->status;
-    FOR_EACH_PEER (mesh, peer) {
+    FOR_EACH_PEER(mesh, peer) {
         if (flow_move(mesh, peer, &mesh->links[peer].in, pass, error))
             return error->status;
     }
@@ -194,7 +194,7 @@ static convoy_status check_links(struct mesh *mesh, uint64_t now, struct error *
     bool continuous = now < mesh->checked_ms + timeout / 2;
     mesh->checked_ms = now;
     convoy_status status = CONVOY_OK;
-    FOR_EACH_PEER (mesh, peer) {
+    FOR_EACH_PEER(mesh, peer) {
         struct link *link = &mesh->links[peer];
         if (!tcp_unacknowledged(link->socket))
             link->trouble_since_ms = 0;

@@ -9,7 +9,7 @@
 static struct {
     float input[BATCH_SIZE][PIXELS], hidden[BATCH_SIZE][HIDDEN], scores[BATCH_SIZE][CLASSES];
     float hidden_gradient[BATCH_SIZE][HIDDEN];
-    uint8_t labels[BATCH_SIZE];
+    int rows;
 } pass;
 
 static void fill_uniform(float *values, size_t count, int inputs) {
@@ -26,30 +26,28 @@ void mlp_initialise(struct parameters *weights, long seed) {
 
 static void apply_layer(const float *in, int inputs, const float *weights, const float *biases, float *out,
                         int outputs) {
-    for (size_t row = 0; row < BATCH_SIZE; row++)
+    for (int row = 0; row < pass.rows; row++)
         memcpy(out + row * outputs, biases, outputs * sizeof *out);
-    cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, BATCH_SIZE, outputs, inputs, 1, in, inputs, weights,
+    cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, pass.rows, outputs, inputs, 1, in, inputs, weights,
                 inputs, 1, out, outputs);
 }
 
 static void add_layer_gradient(const float *in, int inputs, const float *out, int outputs, float *weights,
                                float *biases) {
-    cblas_sgemm(CblasRowMajor, CblasTrans, CblasNoTrans, outputs, inputs, BATCH_SIZE, 1, out, outputs, in,
+    cblas_sgemm(CblasRowMajor, CblasTrans, CblasNoTrans, outputs, inputs, pass.rows, 1, out, outputs, in,
                 inputs, 1, weights, inputs);
-    for (size_t row = 0; row < BATCH_SIZE; row++)
+    for (int row = 0; row < pass.rows; row++)
         cblas_saxpy(outputs, 1, out + row * outputs, 1, biases, 1);
 }
 
-static void forward(const struct parameters *weights, const struct dataset *data, uint64_t batch) {
-    for (size_t row = 0; row < BATCH_SIZE; row++) {
-        size_t sample = (batch * BATCH_SIZE + row) % data->count;
-        pass.labels[row] = data->labels[sample];
-        for (size_t i = 0; i < PIXELS; i++)
-            pass.input[row][i] =
-                ((float)data->images[sample * PIXELS + i] - 73) / 90; /* Mean 0, variance 1. */
-    }
+static void forward(const struct parameters *weights, const struct dataset *data, const uint64_t *samples,
+                    size_t count) {
+    pass.rows = (int)count;
+    for (int row = 0; row < pass.rows; row++)
+        for (size_t i = 0; i < PIXELS; i++) /* To mean 0 and variance 1. */
+            pass.input[row][i] = ((float)data->images[samples[row] * PIXELS + i] - 73) / 90;
     apply_layer(*pass.input, PIXELS, weights->hidden_weights, weights->hidden_biases, *pass.hidden, HIDDEN);
-    for (size_t row = 0; row < BATCH_SIZE; row++)
+    for (int row = 0; row < pass.rows; row++)
         for (size_t i = 0; i < HIDDEN; i++)
             pass.hidden[row][i] = pass.hidden[row][i] > 0 ? pass.hidden[row][i] : 0;
     apply_layer(*pass.hidden, HIDDEN, weights->output_weights, weights->output_biases, *pass.scores, CLASSES);
@@ -62,32 +60,32 @@ static size_t best_class(const float *scores) {
     return best;
 }
 
-/* Returns the cross entropy, and replaces the scores with their part of the batch's gradient. */
+/* Returns the cross entropy, and replaces the scores with its gradient. */
 static float cross_entropy(float *scores, size_t label) {
     float top = scores[best_class(scores)], sum = 0, own = scores[label] - top;
     for (size_t i = 0; i < CLASSES; i++)
         sum += scores[i] = expf(scores[i] - top);
     for (size_t i = 0; i < CLASSES; i++)
-        scores[i] = (scores[i] / sum - (float)(i == label)) / BATCH_SIZE;
+        scores[i] = scores[i] / sum - (float)(i == label);
     return logf(sum) - own;
 }
 
-float mlp_add_gradient(const struct parameters *weights, const struct dataset *data, uint64_t batch,
-                       struct parameters *gradient) {
-    forward(weights, data, batch);
+float mlp_add_gradient(const struct parameters *weights, const struct dataset *data, const uint64_t *samples,
+                       size_t count, struct parameters *gradient) {
+    forward(weights, data, samples, count);
     float loss = 0;
-    for (size_t row = 0; row < BATCH_SIZE; row++)
-        loss += cross_entropy(pass.scores[row], pass.labels[row]);
+    for (int row = 0; row < pass.rows; row++)
+        loss += cross_entropy(pass.scores[row], data->labels[samples[row]]);
     add_layer_gradient(*pass.hidden, HIDDEN, *pass.scores, CLASSES, gradient->output_weights,
                        gradient->output_biases);
-    cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, BATCH_SIZE, HIDDEN, CLASSES, 1, *pass.scores,
+    cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, pass.rows, HIDDEN, CLASSES, 1, *pass.scores,
                 CLASSES, weights->output_weights, HIDDEN, 0, *pass.hidden_gradient, HIDDEN);
-    for (size_t row = 0; row < BATCH_SIZE; row++)
+    for (int row = 0; row < pass.rows; row++)
         for (size_t i = 0; i < HIDDEN; i++)
             pass.hidden_gradient[row][i] = pass.hidden[row][i] > 0 ? pass.hidden_gradient[row][i] : 0;
     add_layer_gradient(*pass.input, PIXELS, *pass.hidden_gradient, HIDDEN, gradient->hidden_weights,
                        gradient->hidden_biases);
-    return loss / BATCH_SIZE;
+    return loss;
 }
 
 /* Not BLAS, whose rounding may differ from host to host: every replica must arrive at the same bits. */
@@ -102,11 +100,13 @@ void mlp_update(struct parameters *weights, struct parameters *momentum, const s
 
 double mlp_accuracy(const struct parameters *weights, const struct dataset *data) {
     size_t right = 0;
-    for (size_t sample = 0; sample < data->count; sample++) {
-        size_t row = sample % BATCH_SIZE;
-        if (row == 0)
-            forward(weights, data, sample / BATCH_SIZE);
-        right += best_class(pass.scores[row]) == pass.labels[row];
+    for (uint64_t samples[BATCH_SIZE], next = 0; next < data->count;) {
+        size_t count = 0;
+        while (count < BATCH_SIZE && next < data->count)
+            samples[count++] = next++;
+        forward(weights, data, samples, count);
+        for (size_t row = 0; row < count; row++)
+            right += best_class(pass.scores[row]) == data->labels[samples[row]];
     }
     return (double)right / (double)data->count;
 }

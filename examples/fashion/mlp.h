@@ -4,7 +4,7 @@
 
 #include "dataset.h"
 
-enum { HIDDEN = 256, BATCH_SIZE = 100 };
+enum { HIDDEN = 256, BATCH_SIZE = 128 };
 
 /* The weights, or anything of their shape. */
 struct parameters {
@@ -16,10 +16,9 @@ enum { PARAMETER_COUNT = sizeof(struct parameters) / sizeof(float) };
 
 void mlp_initialise(struct parameters *weights, long seed);
 
-/* Adds the gradient of the batch's mean loss, and returns that loss. Batches are numbered on through the
- * epochs. */
-float mlp_add_gradient(const struct parameters *weights, const struct dataset *data, uint64_t batch,
-                       struct parameters *gradient);
+/* Returns the sum of the losses of up to BATCH_SIZE samples, and adds its gradient. */
+float mlp_add_gradient(const struct parameters *weights, const struct dataset *data, const uint64_t *samples,
+                       size_t count, struct parameters *gradient);
 
 /* One step of gradient descent with momentum. */
 void mlp_update(struct parameters *weights, struct parameters *momentum, const struct parameters *gradient,

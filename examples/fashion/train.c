@@ -13,17 +13,18 @@
 static const char usage[] =
     "Usage: train-fashion [OPTIONS]\n\n"
     "  --steps N             How many steps to train (1000)\n"
-    "  --batches-per-step B  A fixed global batch, in batches of 100 (one for each replica)\n"
+    "  --batches-per-step B  A fixed global batch, in batches of 128 (one for each replica)\n"
     "  --step-delay-ms MS    Sleep in each step, as a larger model would compute\n"
-    "  --seed N              For the first weights (1)\n"
+    "  --seed N              For the first weights and the order of the data (1)\n"
     "  --data FOLDER         The data set (/usr/share/datasets/fashion-mnist)\n"
-    "  --save FILE           Write the final weights, as raw floats\n"
-    "  --json                Print a line of JSON for each committed step\n";
+    "  --weights FILE        Start from the weights in a safetensors file\n"
+    "  --json                Print a line of JSON for each committed step\n"
+    "  --loss                Put the loss into those lines too\n";
 
 static struct {
     uint32_t steps, batches_per_step, delay_ms, seed;
-    const char *data, *save;
-    bool json;
+    const char *data, *weights;
+    bool json, loss;
 } settings = {.steps = 1000, .seed = 1, .data = "/usr/share/datasets/fashion-mnist"};
 
 static struct parameters weights, momentum, own_gradient, mean_gradient;
@@ -47,15 +48,30 @@ static void print_step(uint64_t index, float loss) {
                progress.tag, progress.contributors);
         for (size_t i = 0; i < progress.batch_count; i++)
             printf("%s%" PRIu64, i ? ", " : "", progress.batches[i]);
-        printf("], \"state_hash\": \"%016" PRIx64 "\"}\n", hash);
+        printf("], \"state_hash\": \"%016" PRIx64 "\"", hash);
+        if (settings.loss)
+            printf(", \"loss\": %.7f", loss);
+        puts("}");
     }
     fflush(stdout);
 }
 
+/* With names and shapes, so that other tools can make sense of a checkpoint. */
+static void track_state(void) {
+    convoy_track(manager, "hidden.weight",
+                 &(convoy_tensor){weights.hidden_weights, HIDDEN * PIXELS, CONVOY_F32, 2, {HIDDEN, PIXELS}});
+    convoy_track(manager, "hidden.bias", &(convoy_tensor){weights.hidden_biases, HIDDEN, CONVOY_F32});
+    convoy_track(
+        manager, "output.weight",
+        &(convoy_tensor){weights.output_weights, CLASSES * HIDDEN, CONVOY_F32, 2, {CLASSES, HIDDEN}});
+    convoy_track(manager, "output.bias", &(convoy_tensor){weights.output_biases, CLASSES, CONVOY_F32});
+    convoy_track(manager, "momentum", &(convoy_tensor){&momentum, PARAMETER_COUNT, CONVOY_F32});
+    if (settings.weights)
+        convoy_load_weights(manager, settings.weights);
+}
+
 static void train(const struct dataset *data) {
-    convoy_tensor tracked[] = {view(&weights), view(&momentum)};
-    convoy_track(manager, "weights", &tracked[0]);
-    convoy_track(manager, "momentum", &tracked[1]);
+    convoy_sampler sampler = {data->count, BATCH_SIZE, settings.seed};
 
     float own_loss = 0, mean_loss = 0;
     convoy_tensor own[] = {view(&own_gradient), {&own_loss, 1}},
@@ -63,12 +79,19 @@ static void train(const struct dataset *data) {
     for (convoy_step step; convoy_next_step(manager, &step) == CONVOY_OK;) {
         memset(&own_gradient, 0, sizeof own_gradient);
         own_loss = 0;
-        for (size_t i = 0; i < step.batch_count; i++)
-            own_loss += mlp_add_gradient(&weights, data, step.batches[i], &own_gradient);
+        size_t seen = 0;
+        for (size_t i = 0; i < step.batch_count; i++) {
+            uint64_t samples[BATCH_SIZE];
+            size_t count = convoy_batch_samples(&sampler, step.batches[i], samples);
+            own_loss += mlp_add_gradient(&weights, data, samples, count, &own_gradient);
+            seen += count;
+        }
         if (settings.delay_ms && step.batch_count)
             nanosleep(&(struct timespec){settings.delay_ms / 1000, settings.delay_ms % 1000 * 1000000L},
                       NULL);
 
+        convoy_set_weight(manager,
+                          (double)seen); /* The mean is over samples: an epoch's last batch is short. */
         convoy_allreduce(manager, &own[0], &mean[0], CONVOY_MEAN, NULL);
         convoy_allreduce(manager, &own[1], &mean[1], CONVOY_MEAN, NULL);
         if (convoy_commit(manager) == CONVOY_OK) {
@@ -77,16 +100,6 @@ static void train(const struct dataset *data) {
             print_step(step.index, mean_loss);
         }
     }
-}
-
-static bool save(const char *path) {
-    FILE *file = fopen(path, "wb");
-    bool written = file && fwrite(&weights, sizeof weights, 1, file) == 1;
-    if ((file && fclose(file)) || !written) {
-        perror(path);
-        return false;
-    }
-    return true;
 }
 
 static uint32_t parse_number(const char *name, uint32_t least) {
@@ -101,15 +114,12 @@ static uint32_t parse_number(const char *name, uint32_t least) {
 }
 
 static void parse_settings(int count, char **arguments) {
-    static const struct option options[] = {{"steps", 1, NULL, 'n'},
-                                            {"batches-per-step", 1, NULL, 'b'},
-                                            {"step-delay-ms", 1, NULL, 'd'},
-                                            {"seed", 1, NULL, 's'},
-                                            {"data", 1, NULL, 'f'},
-                                            {"save", 1, NULL, 'o'},
-                                            {"json", 0, NULL, 'j'},
-                                            {"help", 0, NULL, 'h'},
-                                            {0}};
+    static const struct option options[] = {
+        {"steps", 1, NULL, 'n'},         {"batches-per-step", 1, NULL, 'b'},
+        {"step-delay-ms", 1, NULL, 'd'}, {"seed", 1, NULL, 's'},
+        {"data", 1, NULL, 'f'},          {"weights", 1, NULL, 'w'},
+        {"loss", 0, NULL, 'l'},          {"json", 0, NULL, 'j'},
+        {"help", 0, NULL, 'h'},          {0}};
     for (int option, index = 0;
          (option = getopt_long(count, arguments, "h", options, &index)) != -1 || optind < count;)
         if (option == 'n' || option == 'b') {
@@ -117,10 +127,10 @@ static void parse_settings(int count, char **arguments) {
                 parse_number(options[index].name, 1);
         } else if (option == 'd' || option == 's') {
             *(option == 'd' ? &settings.delay_ms : &settings.seed) = parse_number(options[index].name, 0);
-        } else if (option == 'f' || option == 'o') {
-            *(option == 'f' ? &settings.data : &settings.save) = optarg;
-        } else if (option == 'j') {
-            settings.json = true;
+        } else if (option == 'f' || option == 'w') {
+            *(option == 'f' ? &settings.data : &settings.weights) = optarg;
+        } else if (option == 'j' || option == 'l') {
+            *(option == 'j' ? &settings.json : &settings.loss) = true;
         } else {
             fputs(usage, option == 'h' ? stdout : stderr);
             exit(option == 'h' ? 0 : 2);
@@ -142,6 +152,7 @@ int main(int count, char **arguments) {
             .size = sizeof options, .steps = settings.steps, .batches_per_step = settings.batches_per_step};
         convoy_open(&options, &manager);
         signal(SIGTERM, leave); /* When preempted, finish the step and go. */
+        track_state();
         train(&training);
         signal(SIGTERM, SIG_DFL);
         bool finished = convoy_outcome(manager) == CONVOY_FINISHED;
@@ -149,7 +160,6 @@ int main(int count, char **arguments) {
         if (finished) {
             printf(settings.json ? "{\"test_accuracy\": %.4f}\n" : "test accuracy %.4f\n",
                    mlp_accuracy(&weights, &test));
-            ok = !settings.save || save(settings.save);
         }
     }
     dataset_free(&training);

@@ -7,6 +7,7 @@
 #define CONVOY_CONVOY_H
 
 #include <convoy/collectives.h>
+#include <convoy/data.h>
 #include <convoy/state.h>
 #include <convoy/types.h>
 
@@ -43,13 +44,23 @@ typedef struct convoy_options {
     convoy_log_level log_level; /* CONVOY_LOG: debug, info, warning or error; info. */
     convoy_log_function *log;   /* Standard error. */
     void *log_context;
+
+    /* Durable checkpoints, in a folder that all replicas share. A job that starts resumes from the newest. */
+    const char *checkpoint_dir;  /* CONVOY_CHECKPOINT_DIR; none are written. */
+    uint32_t checkpoint_every;   /* CONVOY_CHECKPOINT_EVERY: steps between them. */
+    uint32_t checkpoint_seconds; /* CONVOY_CHECKPOINT_SECONDS: time between them; 300 if neither is set. */
+    uint32_t checkpoint_keep;    /* CONVOY_CHECKPOINT_KEEP: how many to keep; 3. */
+
+    uint32_t
+        skip_audit; /* CONVOY_SKIP_AUDIT: 1 stops this replica from comparing its state with the others'. */
 } convoy_options;
 
 /* Blocks until the lighthouse has accepted this process. Whatever it returns, close `*manager`: after a
  * failure it holds the error, and every call on it returns that. `options` may be NULL. */
 convoy_status convoy_open(const convoy_options *options, convoy_manager **manager);
 
-/* Leaves the job and frees the manager. Returns the error that ended the loop, or CONVOY_OK. */
+/* Waits for a checkpoint that is being written, leaves the job and frees the manager. Returns the error that
+ * ended the loop, CONVOY_SYSTEM if the final checkpoint could not be written, or CONVOY_OK. */
 convoy_status convoy_close(convoy_manager *manager);
 
 typedef struct convoy_step {
@@ -86,6 +97,11 @@ convoy_status convoy_set_weight(convoy_manager *manager, double weight);
 /* Gives up one of this step's batches, before the first mean: it counts as used, but not in the divisor. */
 convoy_status convoy_skip_batch(convoy_manager *manager, uint64_t batch);
 
+/* Writes the batches that this replica expects after those of the current step, at most `capacity`, and
+ * returns how many. It is a guess for prefetching, which holds while the members stay the same. Safe on any
+ * thread. */
+size_t convoy_look_ahead(convoy_manager *manager, uint64_t *batches, size_t capacity);
+
 /* Makes every replica discard this step. Call it before convoy_commit, or from a continuation. */
 convoy_status convoy_veto(convoy_manager *manager, const char *reason);
 
@@ -113,7 +129,9 @@ typedef struct convoy_progress {
 
     /* Counted in this process. */
     uint64_t committed, discarded, replays, heals;
-    double last_heal_ms; /* From the quorum that admitted it to state applied. */
+    double last_heal_ms;          /* From the quorum that admitted it to state applied. */
+    uint64_t audits, checkpoints; /* Checkpoints of which this process wrote a shard. */
+    double audit_ms;              /* For all of them together. */
 } convoy_progress;
 
 void convoy_get_progress(convoy_manager *manager, convoy_progress *progress);

@@ -1,7 +1,7 @@
 /* The training state: what a joiner must receive.
  *
  * Describe it after convoy_open and before the first convoy_next_step. Convoy reads and writes it only
- * inside convoy_next_step and convoy_state_hash, on the calling thread's watch. Change it only after
+ * inside convoy_next_step and the calls below, on the calling thread's watch. Change it only after
  * convoy_commit has returned CONVOY_OK. Names are UTF-8, unique, and at most 1,024 bytes. */
 #ifndef CONVOY_STATE_H
 #define CONVOY_STATE_H
@@ -43,6 +43,11 @@ size_t convoy_state_count(const convoy_state *state);
 const convoy_tensor *convoy_state_at(const convoy_state *state, size_t index, const char **name);
 /* Returns NULL if there is no such tensor. */
 const convoy_tensor *convoy_state_find(const convoy_state *state, const char *name);
+
+/* Sets tracked state from a safetensors file, such as pretrained weights, before the first convoy_next_step.
+ * Each tensor in the file must be tracked alike; what the file lacks stays as it is. A checkpoint or a
+ * running job that is resumed from still comes first. */
+convoy_status convoy_load_weights(convoy_manager *manager, const char *path);
 
 /* Hashes the names and bytes of the replicated state. Equal tags give equal hashes. */
 convoy_status convoy_state_hash(convoy_manager *manager, uint64_t *hash);

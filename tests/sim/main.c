@@ -160,7 +160,7 @@ static void run(struct world *world) {
         }
         for (int replica = 0; replica < world->replica_count; replica++)
             supervise(world, replica);
-        FOR_EACH_PROCESS (world, process)
+        FOR_EACH_PROCESS(world, process)
             process_tick(process);
         network_tick(world);
         if (world->now > 2 * FAULTY_MS && world->now % FAULTY_MS == 0 && end_went_unheard(world))
@@ -168,7 +168,7 @@ static void run(struct world *world) {
         if (world->now > PATIENCE_MS)
             violation(world, "the run did not finish once the faults had stopped");
     }
-    FOR_EACH_PROCESS (world, process)
+    FOR_EACH_PROCESS(world, process)
         process_destroy(process);
     network_free(world);
     history_free(world);

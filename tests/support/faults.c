@@ -54,7 +54,7 @@ void faults_in_compute(uint64_t step) {
 }
 
 static void reset_links(struct mesh *mesh) {
-    FOR_EACH_PEER (mesh, peer)
+    FOR_EACH_PEER(mesh, peer)
         shutdown(mesh->links[peer].socket, SHUT_RDWR);
 }
 

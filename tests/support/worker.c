@@ -36,6 +36,9 @@
     X(skip_after, NEVER) /* Skip the bad batch after this many retries. */                                   \
     X(spin_at, NEVER)    /* Never finish this step. */                                                       \
     X(spin_after, NEVER) /* Never finish this step's update. */                                              \
+    X(flip_at, NEVER)    /* Flip a bit of its state after this step. */                                      \
+    X(forgetful, 0)      /* Load the moments wrongly. */                                                     \
+    X(samples, 0)        /* Draw batches of 7 from this many, and print those of its own. */                 \
     X(odd_type, 0)                                                                                           \
     X(odd_order, 0)                                                                                          \
     X(hold_ms, 0)                                                                                            \
@@ -52,7 +55,9 @@ static struct { int64_t digest, applied; } model;
 static uint8_t *ballast;
 static float *moments, *own, *mean;
 static struct { double sum, least, most; } own_extremes, extremes;
+static convoy_step current;
 static int32_t members[1024];
+static uint64_t samples[1024], sample_count, ahead[4], ahead_count;
 
 static void expect(bool holds, const char *what) {
     if (holds)
@@ -69,6 +74,13 @@ static double tokens_of(uint64_t batch) {
     return settings.tokens ? (double)(1 + batch % 5) : 1;
 }
 
+static void print_list(const char *name, const uint64_t *numbers, size_t count) {
+    printf(", \"%s\": [", name);
+    for (size_t i = 0; i < count; i++)
+        printf("%s%" PRIu64, i ? ", " : "", numbers[i]);
+    putchar(']');
+}
+
 static void print_event(const char *event, uint64_t step, const char *parent) {
     convoy_progress progress = {.size = sizeof progress};
     convoy_get_progress(manager, &progress);
@@ -76,12 +88,14 @@ static void print_event(const char *event, uint64_t step, const char *parent) {
     convoy_state_hash(manager, &hash);
     printf("{\"event\": \"%s\", \"time\": %.6f, \"step\": %" PRIu64 ", \"tag\": \"%s\", \"parent\": \"%s\", "
            "\"hash\": \"%016" PRIx64 "\", \"contributors\": %u, \"discarded\": %" PRIu64
-           ", \"replays\": %" PRIu64 ", \"heals\": %" PRIu64 ", \"heal_ms\": %.3f, \"batches\": [",
+           ", \"replays\": %" PRIu64 ", \"heals\": %" PRIu64 ", \"heal_ms\": %.3f",
            event, (double)now / 1e6, step, progress.tag, parent, hash, progress.contributors,
            progress.discarded, progress.replays, progress.heals, progress.last_heal_ms);
-    for (size_t i = 0; i < progress.batch_count; i++)
-        printf("%s%" PRIu64, i ? ", " : "", progress.batches[i]);
-    puts("]}");
+    print_list("batches", progress.batches, progress.batch_count);
+    print_list("own", current.batches, current.batch_count);
+    print_list("samples", samples, sample_count);
+    print_list("ahead", ahead, ahead_count);
+    puts("}");
     fflush(stdout);
 }
 
@@ -93,7 +107,7 @@ static convoy_status save_moments(void *unused, convoy_state *state) {
 
 static convoy_status load_moments(void *unused, const convoy_state *state) {
     (void)unused;
-    const convoy_tensor *saved = convoy_state_find(state, "first");
+    const convoy_tensor *saved = settings.forgetful ? NULL : convoy_state_find(state, "first");
     free(moments);
     moments =
         saved ? memcpy(malloc(saved->count * sizeof *moments), saved->data, saved->count * sizeof *moments)
@@ -118,6 +132,8 @@ static void compute(const convoy_step *step) {
     own_extremes.sum = own_extremes.most = step->batch_count ? 0 : 1e9;
     own_extremes.least = -own_extremes.most;
     double tokens = 0;
+    sample_count = 0;
+    ahead_count = convoy_look_ahead(manager, ahead, LENGTH(ahead));
     for (size_t b = 0; b < step->batch_count; b++) {
         uint64_t batch = step->batches[b];
         if (batch == settings.bad_batch && step->retries >= settings.skip_after) {
@@ -127,6 +143,8 @@ static void compute(const convoy_step *step) {
         for (size_t i = 0; i < settings.gradient; i++)
             own[i] += gradient_of(batch, step->rank, i);
         tokens += tokens_of(batch);
+        sample_count +=
+            convoy_batch_samples(&(convoy_sampler){settings.samples, 7, 1}, batch, samples + sample_count);
         own_extremes.sum += (double)batch;
         own_extremes.least = 1 + (double)step->batches[0];
         own_extremes.most = -own_extremes.least;
@@ -230,6 +248,7 @@ static void update(void) {
 static void train(void) {
     convoy_progress before = {.size = sizeof before};
     for (convoy_step step; convoy_next_step(manager, &step) == CONVOY_OK;) {
+        current = step;
         uint64_t heals = before.heals;
         convoy_get_progress(manager, &before);
         expect((uint64_t)model.applied == step.index, "the state is not that of this step");
@@ -242,6 +261,7 @@ static void train(void) {
         check_results(&step);
         update();
         print_event("commit", step.index, before.tag);
+        ballast[1] ^= step.index == settings.flip_at;
         while (step.index == settings.spin_after)
             clock_sleep_ms(10);
     }

@@ -111,7 +111,7 @@ static void a_forged_header_is_refused_or_stays_in_bounds(void **state) {
         snprintf(digits, sizeof digits, "%016" PRIx64, format_header_checksum(head, size));
         memcpy(head + HEADER_CHECKSUM_AT, digits, CHECKSUM_DIGITS);
         struct snapshot *read = NULL;
-        if (snapshot_from_head(head, size, &read, &error)) {
+        if (snapshot_from_head(&(struct snapshot_head){head, size}, &read, &error)) {
             assert_non_null(strstr(error.text, "snapshot"));
             refused++;
             continue;
