@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import failures, transfers
+from bench import failures, state, transfers
 from bench.table import HEADING
 from tests.support.cluster import Cluster
 
@@ -14,6 +14,8 @@ BENCHMARKS = {
         transfers.allreduce,
         transfers.step,
         transfers.heal,
+        state.save,
+        state.audit,
         failures.stall,
         failures.churn,
         failures.outage,

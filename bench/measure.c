@@ -3,7 +3,7 @@
  *
  *     measure allreduce PROCESSES BYTES
  *     measure step PROCESSES 0
- *     measure heal TENSORS BYTES_EACH */
+ *     measure heal | audit | save TENSORS BYTES_EACH */
 #include "base/alloc.h"
 #include "base/clock.h"
 #include "base/text.h"
@@ -22,6 +22,7 @@ static struct raw raw;
 static convoy_manager *manager;
 static size_t bytes;
 static float *input, *output;
+static char *state; /* Tracked, so it outlives the manager. */
 static long kib_before_open;
 
 static void require(convoy_status status) {
@@ -100,8 +101,8 @@ static void measure_collectives(void) {
     for (size_t i = 0; i < bytes / sizeof(float); i++)
         input[i] = (float)(i % 1000 + 2 * (size_t)raw.self);
     open_manager();
-    static float state;
-    require(convoy_track(manager, "state", &(convoy_tensor){&state, 1}));
+    static float nothing;
+    require(convoy_track(manager, "nothing", &(convoy_tensor){&nothing, 1}));
     size_t repeats = MAX(1, MIN(1000, 64 * MIB / (bytes + 1)));
     double ours[ROUNDS], bare[ROUNDS];
     for (int round = 0; round < ROUNDS; round++) {
@@ -119,41 +120,101 @@ static void measure_collectives(void) {
     }
 }
 
+static void track_tensors(size_t tensors) {
+    for (size_t i = 0; i < tensors; i++) {
+        char name[32];
+        text_format(name, sizeof name, "layers.%zu.weight", i);
+        require(convoy_track(manager, name, &(convoy_tensor){state + i * bytes, bytes, CONVOY_U8}));
+    }
+}
+
+static convoy_progress get_progress(void) {
+    convoy_progress progress = {.size = sizeof progress};
+    convoy_get_progress(manager, &progress);
+    return progress;
+}
+
 static void measure_heal(size_t tensors) {
     size_t total = tensors * bytes;
-    char *state = allocate_touched(total, 1);
+    state = allocate_touched(total, 1);
     raw_barrier(&raw);
     uint64_t start = clock_us();
     raw_exchange(&raw, state, raw.self ? 0 : total, state, raw.self ? total : 0, 0);
     double bare_ms = clock_ms_since(start);
     memset(state, 2 + raw.self, total);
     open_manager();
-    for (size_t i = 0; i < tensors; i++) {
-        char name[32];
-        text_format(name, sizeof name, "layers.%zu.weight", i);
-        require(convoy_track(manager, name, &(convoy_tensor){state + i * bytes, bytes, CONVOY_U8}));
-    }
+    track_tensors(tensors);
     run_step(0);
     if (state[0] != 2 || memcmp(state, state + 1, total - 1) != 0)
         errx(1, "the healed state is wrong");
-    convoy_progress progress = {.size = sizeof progress};
-    convoy_get_progress(manager, &progress);
     if (raw.self == 1)
-        printf("{\"ours_ms\": %.2f, \"raw_ms\": %.2f, \"extra_kib\": %ld}\n", progress.last_heal_ms, bare_ms,
-               peak_kib() - kib_before_open - (long)(total / KIB));
-    free(state);
+        printf("{\"ours_ms\": %.2f, \"raw_ms\": %.2f, \"extra_kib\": %ld}\n", get_progress().last_heal_ms,
+               bare_ms, peak_kib() - kib_before_open - (long)(total / KIB));
+}
+
+static void measure_audit(size_t tensors) {
+    state = allocate_touched(tensors * bytes, 1);
+    open_manager();
+    track_tensors(tensors);
+    run_step(0);
+    convoy_progress before = get_progress();
+    uint64_t start = clock_us();
+    while (get_progress().audits < before.audits + 3 || get_progress().steps < 100000)
+        run_step(0);
+    convoy_progress after = get_progress();
+    if (raw.self == 0)
+        printf("{\"share\": %f, \"each_ms\": %f}\n",
+               (after.audit_ms - before.audit_ms) / clock_ms_since(start),
+               (after.audit_ms - before.audit_ms) / (double)(after.audits - before.audits));
+}
+
+/* What anyone would write: a deep copy into new memory. */
+static double time_copy_ms(size_t total) {
+    uint64_t start = clock_us();
+    char *copy = malloc(total);
+    if (!copy)
+        errx(1, "out of memory");
+    memcpy(copy, state, total);
+    double elapsed = clock_ms_since(start);
+    if (copy[(size_t)elapsed % total] != *state)
+        errx(1, "the copy is wrong");
+    free(copy);
+    return elapsed;
+}
+
+/* With a checkpoint due at every step, the call that asks for the next one makes the copy. */
+static void measure_save(size_t tensors) {
+    size_t total = tensors * bytes;
+    state = allocate_touched(total, 1);
+    open_manager();
+    track_tensors(tensors);
+    run_step(0);
+    uint64_t start = clock_us();
+    convoy_step step;
+    require(convoy_next_step(manager, &step));
+    double held_ms = clock_ms_since(start);
+    while (!get_progress().checkpoints)
+        clock_sleep_ms(1);
+    double saved_ms = clock_ms_since(start);
+    long extra_kib = peak_kib() - kib_before_open - (long)(total / KIB);
+    printf("{\"held_ms\": %.2f, \"saved_ms\": %.2f, \"copy_ms\": %.2f, \"extra_kib\": %ld}\n", held_ms,
+           saved_ms, time_copy_ms(total), extra_kib);
 }
 
 int main(int count, char **arguments) {
     uint64_t number = 0, size = 0;
-    bool heals = count == 4 && !strcmp(arguments[1], "heal");
     if (count != 4 || !text_to_number(arguments[2], &number) || !text_to_number(arguments[3], &size) ||
-        !number || (heals ? !size : number > RAW_LIMIT))
+        !number)
         errx(2, "see the top of bench/measure.c for the arguments");
+    const char *what = arguments[1];
+    void (*with_tensors)(size_t) = !strcmp(what, "heal")    ? measure_heal
+                                   : !strcmp(what, "audit") ? measure_audit
+                                   : !strcmp(what, "save")  ? measure_save
+                                                            : NULL;
     bytes = size;
-    raw = raw_fork(heals ? 2 : (int)number);
-    if (heals)
-        measure_heal(number);
+    raw = raw_fork(with_tensors == measure_save ? 1 : with_tensors ? 2 : (int)MIN(number, RAW_LIMIT));
+    if (with_tensors)
+        with_tensors(number);
     else
         measure_collectives();
     raw_barrier(&raw);

@@ -15,9 +15,11 @@ def size_name(size: int) -> str:
     return f"{size / MIB:g} MiB" if size >= MIB else f"{size / KIB:g} KiB" if size >= KIB else f"{size} B"
 
 
-def measure(cluster: Cluster, *arguments: object) -> Any:
+def measure(cluster: Cluster, *arguments: object, **settings: object) -> Any:
     job = f"job-{len(cluster.processes)}"
-    process = cluster.spawn("measure", [BIN / "measure", *arguments], lighthouse=cluster.address, job=job)
+    process = cluster.spawn(
+        "measure", [BIN / "measure", *arguments], lighthouse=cluster.address, job=job, **settings
+    )
     assert process.popen.wait() == 0, process.log
     return json.loads(process.out_path.read_text())
 

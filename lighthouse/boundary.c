@@ -161,8 +161,12 @@ static bool refuse_other_runs(struct job *job, struct tag best) {
     FOR_EACH_REPLICA(job, replica) {
         struct tag tag = replica_tag(replica);
         if (replica->chosen && tag.steps && tag.run != best.run) {
-            dismiss(replica, CONVOY_MISMATCH,
-                    "it holds the state of another run under this job's name, which is not as far on");
+            char text[TEXT_SIZE];
+            text_format(text, sizeof text,
+                        "%s is at step %" PRIu64 " of another run than job %s, which is at step %" PRIu64
+                        "; two runs never merge",
+                        replica->name, tag.steps, job->name, best.steps);
+            dismiss(replica, CONVOY_MISMATCH, text);
             any = true;
         }
     }

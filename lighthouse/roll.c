@@ -177,7 +177,8 @@ static struct replica *place_caller(struct job *job, void *stream, const Wire__H
     if (claim == CLAIM_JOINS)
         return replica;
     if (replica && replica_connected(replica)) {
-        text_format(text, sizeof text, "a new process has taken the place of its rank %u", hello->rank);
+        text_format(text, sizeof text, "a new process has taken the place of rank %u of %s", hello->rank,
+                    replica->name);
         dismiss(replica, CONVOY_FAILED, text);
     }
     if (replica)

@@ -52,8 +52,8 @@ static void watch_family(struct replica *replica) {
                 replica->ranks[other].stream && job_now(job) - replica->ranks[other].heard_ms < limit;
         if (others_heard) {
             char text[TEXT_SIZE];
-            text_format(text, sizeof text, "its rank %u is %s, and the others cannot go on without it", rank,
-                        process->stream ? "silent" : "gone");
+            text_format(text, sizeof text, "rank %u of %s is %s, and the others cannot go on without it",
+                        rank, replica->name, process->stream ? "silent" : "gone");
             dismiss(replica, CONVOY_FAILED, text);
             return;
         }

@@ -57,6 +57,8 @@ static void complete(struct process *process, const struct party *party, bool ga
             violation(process->world, "the members of step %" PRIu64 " began it with different tags",
                       message->step);
         engine->result.sum += engine->done == OP_REDUCE ? message->sum : 0;
+        if (engine->done == OP_VOTE && message->hash && engine->own.hash)
+            engine->result.flags[VOTE_DIFFERS] |= message->hash != engine->own.hash;
         for (int flag = 0; flag < VOTE_FLAGS && engine->done != OP_REDUCE; flag++)
             engine->result.flags[flag] |= message->flags[flag];
     }

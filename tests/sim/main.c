@@ -47,6 +47,7 @@ static void inject_fault(struct world *world) {
                                         "leave",
                                         "link reset",
                                         "stream reset",
+                                        "bit flip",
                                         "lighthouse crash",
                                         "lighthouse pause"};
     int replica = (int)below(world, (uint64_t)world->replica_count);
@@ -71,9 +72,10 @@ static void inject_fault(struct world *world) {
     process->engine.link_reset |= kind == 6;
     if (kind == 7 && process->stream)
         stream_reset(world, process->stream);
-    if (kind == 8)
+    process->model.flipped |= kind == 8;
+    if (kind == 9)
         lighthouse_crash(world);
-    if (kind >= 8)
+    if (kind >= 9)
         world->lighthouse_back_at = until;
 }
 
@@ -123,6 +125,7 @@ static void choose_job(struct world *world) {
     world->crashes_only = one_in(world, 5);
     world->in_place = one_in(world, 5);
     settings->backend = "socket";
+    settings->has_store = one_in(world, 2);
     settings->steps = 20 + below(world, 100);
     settings->ranks = one_in(world, 2) ? 1 : 1 + (uint32_t)below(world, RANKS);
     settings->batches_per_step = one_in(world, 4) ? 1 + (uint32_t)below(world, 8) : 0;
@@ -183,10 +186,12 @@ int main(int count, char **arguments) {
     struct tally tally = {0};
     for (uint64_t seed = first; seed < first + seeds; seed++)
         run(&(struct world){.seed = seed, .random = mix(seed), .verbose = seeds == 1, .tally = &tally});
-    printf("%" PRIu64 " seeds passed: %" PRIu64 " faults; over all processes, %" PRIu64 " commits (%" PRIu64
-           " by verdict), %" PRIu64 " replays, %" PRIu64 " discards, %" PRIu64 " heals, %" PRIu64
-           " late; %" PRIu64 " fall backs\n",
-           seeds, tally.faults, tally.commits, tally.commits_by_verdict, tally.replays, tally.discards,
-           tally.heals, tally.late, tally.fall_backs);
+    printf("%" PRIu64 " seeds passed, with %" PRIu64 " faults and %" PRIu64 " fall backs.\n", seeds,
+           tally.faults, tally.fall_backs);
+    printf("Over all processes: %" PRIu64 " commits (%" PRIu64 " by verdict), %" PRIu64 " replays, %" PRIu64
+           " discards, %" PRIu64 " heals, %" PRIu64 " restores, %" PRIu64 " audits failed, %" PRIu64
+           " late.\n",
+           tally.commits, tally.commits_by_verdict, tally.replays, tally.discards, tally.heals,
+           tally.restores, tally.disowned, tally.late);
     return 0;
 }

@@ -127,15 +127,16 @@ static void go_to(struct process *process, int place) {
 
 static void issue_inside(struct process *process, bool is_agreement) {
     process->inside[process->inside_count++ % 2] =
-        (struct inside){process->core.attempts, is_agreement, process->able};
+        (struct inside){process->core.attempts, is_agreement, process->trouble, process->checkpoint};
     go_to(process, is_agreement ? IN_AGREEMENT : IN_INSIDE);
 }
 
 /* Returns whether all ranks have issued it. They must all mean the same attempt. */
-static bool await_inside(struct process *process, bool *all_able) {
+static bool await_inside(struct process *process, enum trouble *worst) {
     struct world *world = process->world;
     size_t last = (process->inside_count - 1) % 2;
-    *all_able = true;
+    *worst = FINE;
+    bool differs = false;
     for (uint32_t rank = 0; rank < world->settings.ranks; rank++) {
         const struct process *sibling = world->processes[process->replica][rank];
         if (sibling->inside_count < process->inside_count) {
@@ -146,9 +147,12 @@ static bool await_inside(struct process *process, bool *all_able) {
         const struct inside *ours = &process->inside[last], *theirs = &sibling->inside[last];
         if (ours->attempt != theirs->attempt || ours->is_agreement != theirs->is_agreement)
             violation(world, "the ranks of %c fell out of step", 'a' + process->replica);
-        *all_able &= theirs->able;
+        *worst = MAX(*worst, theirs->trouble);
+        differs |= ours->is_agreement && theirs->checkpoint != ours->checkpoint;
     }
-    return true;
+    if (differs && *worst != UNABLE)
+        step_quit(&process->core, CONVOY_FAILED, "the ranks see different checkpoints");
+    return !process->core.end;
 }
 
 /* Returns false while it is still at it. */
@@ -156,34 +160,42 @@ static bool transfer(struct process *process) {
     struct world *world = process->world;
     const struct step_core *core = &process->core;
     const Wire__Member *member = step_source(core);
-    process->able = step_can_prepare(core);
-    if (process->able && step_must_serve(core))
-        process->served = (struct snapshot){core->start->quorum->id, process->model, core->ledger};
-    if (!process->able || !member)
+    process->checkpoint = 0;
+    if (core->start->restore) {
+        store_search(process);
+        return true;
+    }
+    bool able = step_can_prepare(core);
+    process->trouble = able && !member ? FINE : UNABLE;
+    if (able && step_must_serve(core))
+        process->served = (struct snapshot){core->start->quorum->id, core->tag, process->model, core->ledger};
+    if (!able || !member)
         return true;
     const struct process *source = process_at(world, member->addresses->across);
     if (source && (source->served.quorum != core->start->quorum->id || source->frozen_until > world->now ||
-                   is_cut(world, source->replica, process->replica) || !one_in(world, 4))) {
-        process->able = false;
+                   is_cut(world, source->replica, process->replica) || !one_in(world, 4)))
         return world->now > process->place_since + (uint64_t)5 * HEARTBEAT_TIMEOUT;
-    }
-    process->able = source && !(world->faulty && !world->crashes_only && one_in(world, 12));
-    if (process->able)
+    if (source && !(world->faulty && !world->crashes_only && one_in(world, 12))) {
         process->fetched = source->served;
+        process->trouble = FINE;
+    }
     return true;
 }
 
-static void conclude_preparation(struct process *process, bool all_able) {
+static void conclude_preparation(struct process *process, enum trouble trouble) {
     struct step_core *core = &process->core;
-    bool heals = all_able && step_source(core);
+    bool heals = !trouble && step_source(core);
+    process->world->tally->disowned += core->start->disown;
     if (heals) {
         check_heal(process);
         process->model = process->fetched.model;
     }
-    if (all_able)
+    if (core->start->restore)
+        store_conclude(process, trouble);
+    else if (!trouble)
         step_prepared(core, heals ? &process->fetched.ledger : NULL);
     else
-        step_declined(core, process->able ? NULL : "the transfer failed");
+        step_declined(core, process->trouble ? "the transfer failed" : NULL);
     go_to(process, IN_NEXT_STEP);
 }
 
@@ -211,7 +223,11 @@ static void next_step(struct process *process) {
     }
     if (turn == TURN_ENTER) {
         check_state(process);
+        store_save_if_due(process);
         begin_collectives(process);
+        if (process->core.step % 3 == 0)
+            process->engine.own.hash = process->core.state_hash =
+                mix(process->model.weights + process->model.flipped) | 1;
         go_to(process, IN_COMPUTE);
     }
 }
@@ -240,7 +256,7 @@ static void update(struct process *process) {
 
 static void loop_tick(struct process *process) {
     struct step_core *core = &process->core;
-    bool all_able = false;
+    enum trouble trouble = FINE;
     switch (process->place) {
     case IN_NEXT_STEP:
         next_step(process);
@@ -250,15 +266,15 @@ static void loop_tick(struct process *process) {
             issue_inside(process, true);
         break;
     case IN_AGREEMENT:
-        if (await_inside(process, &all_able))
-            conclude_preparation(process, all_able);
+        if (await_inside(process, &trouble))
+            conclude_preparation(process, trouble);
         break;
     case IN_COMPUTE:
         if (process->world->now >= process->spinning_until)
             compute(process);
         break;
     case IN_INSIDE:
-        if (await_inside(process, &all_able))
+        if (await_inside(process, &trouble))
             go_to(process, IN_DRAIN);
         break;
     case IN_DRAIN:

@@ -10,6 +10,7 @@
 #include <string.h>
 
 enum { REPLICAS = 6, RANKS = 3, HEARTBEAT_TIMEOUT = 100, STALL_TIMEOUT = 400, LINK_TIMEOUT = 150 };
+enum { CHECKPOINTS = 6, CHECKPOINT_EVERY = 20 };
 enum operation { OP_REDUCE, OP_VOTE, OP_RANKS_VOTE, OPERATIONS };
 
 struct letter {
@@ -28,11 +29,12 @@ struct stream {
 /* What a rank trains. */
 struct model {
     uint64_t weights;
+    bool flipped;       /* Shows in its hash, though the checks on the weights look past it. */
     uint64_t batch_sum; /* Of the hashes of all batches that went into them. */
 };
 
 struct message {
-    uint64_t quorum, step, sum;
+    uint64_t quorum, step, sum, hash;
     struct tag tag;
     uint8_t flags[VOTE_FLAGS];
 };
@@ -71,9 +73,11 @@ struct process {
         IN_UPDATE
     } place;
     uint64_t place_since;
-    bool able;
+    enum trouble { FINE, DAMAGED, UNABLE } trouble; /* In preparing an attempt. */
+    int checkpoint, rejected;                       /* 1 + their places in the store, or 0. */
     struct snapshot {
         uint64_t quorum;
+        struct tag tag;
         struct model model;
         struct ledger ledger;
     } served, fetched;
@@ -82,7 +86,9 @@ struct process {
     uint64_t inside_count;
     struct inside {
         uint64_t attempt;
-        bool is_agreement, able;
+        bool is_agreement;
+        enum trouble trouble;
+        int checkpoint;
     } inside[2];
 };
 
@@ -101,10 +107,17 @@ struct world {
     bool known[REPLICAS];                           /* To this lighthouse. */
     uint64_t cut_until[REPLICAS + 1][REPLICAS + 1]; /* The last is the lighthouse. */
 
+    struct checkpoint {
+        struct snapshot shards[RANKS];
+        bool damaged[RANKS];
+        uint32_t written;
+    } store[CHECKPOINTS]; /* One for every so many steps. */
+
     struct history *history;
     uint64_t promised_batches; /* No quorum of this lighthouse may start with fewer, unless it says so. */
     struct tally {
-        uint64_t faults, commits, commits_by_verdict, replays, discards, heals, fall_backs, late;
+        uint64_t faults, commits, commits_by_verdict, replays, discards, heals, fall_backs, late, restores,
+            disowned;
     } * tally;
 };
 
@@ -161,6 +174,13 @@ struct process *process_at(const struct world *world, const char *address); /* N
 
 void engine_attach(struct process *process);
 void engine_tick(struct process *process);
+
+/* store.c */
+
+void store_save_if_due(struct process *process);
+/* Picks the next checkpoint for a Start with `restore`, and reads this rank's shard. */
+void store_search(struct process *process);
+void store_conclude(struct process *process, enum trouble trouble);
 
 /* promises.c */
 

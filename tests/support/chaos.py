@@ -1,6 +1,7 @@
 """Random faults on real processes. Usage: python -m tests.support.chaos [FAULTS [FIRST_SEED]]"""
 
 import random
+import re
 import shutil
 import signal
 import sys
@@ -14,7 +15,9 @@ from tests.support.cluster import Cluster, wait_until
 
 HEARTBEAT_TIMEOUT = 0.5
 FAULTS_PER_JOB = 100
-SIBLING_DIED = 24
+# The errors that a replica may end with: a sibling died, or it began a run of its own while the job was
+# hidden from a restarted lighthouse.
+EXCUSES = {24: "rank", 17: "two runs never merge"}
 
 
 class Chaos:
@@ -30,6 +33,8 @@ class Chaos:
             "min_replicas": self.random.choice([1, len(self.names) // 2 + 1]),
             "batches_per_step": self.random.choice([0, 0, 11]),
         }
+        if seed % 2:
+            cluster.settings |= {"checkpoint_dir": cluster.folder / "store", "checkpoint_every": 20}
         cluster.arguments = ["delay_ms=5", "gradient=40000", "ballast=300000", "adam"]
         cluster.arguments += self.random.choice([[], [], ["read"], ["in_place", "gather"]])
         self.replicas = {name: cluster.ranks(name, self.rank_count) for name in self.names}
@@ -44,8 +49,9 @@ class Chaos:
                 continue
             for worker in ranks:  # As a launcher would.
                 worker.kill()
-                assert worker.popen.returncode in (-signal.SIGKILL, SIBLING_DIED), worker.log
-                assert worker.popen.returncode < 0 or "rank" in worker.log.splitlines()[-1], worker.log
+                status = worker.popen.returncode
+                excused = status in EXCUSES and re.search(f"error: .*{EXCUSES[status]}", worker.log)
+                assert status == -signal.SIGKILL or excused, worker.log
             self.replicas[name] = self.cluster.ranks(name, self.rank_count)
 
     def inject(self):
@@ -109,6 +115,9 @@ class Chaos:
             self.burst(min(left, self.random.randint(1, 8)))
             self.await_whole_job()
         self.check_for_leaks()
+        assert not any(
+            "differs" in process.log or "damaged" in process.log for process in self.cluster.processes
+        )
         return self.cluster.finish(*self.workers)
 
 
