@@ -1,4 +1,4 @@
-/* A snapshot: a deep copy of one rank's state, as a safetensors file in memory. See docs/snapshots.md. */
+/* A snapshot: a deep copy of one rank's state, as a safetensors file in memory. See docs/checkpoints.md. */
 #ifndef CHECKPOINT_SNAPSHOT_H
 #define CHECKPOINT_SNAPSHOT_H
 
