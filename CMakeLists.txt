@@ -34,6 +34,10 @@ endforeach()
 include(cmake/Library.cmake)
 include(cmake/Install.cmake)
 
+if(SKBUILD OR CONVOY_DEVELOPER)
+  add_subdirectory(python)
+endif()
+
 if(CONVOY_DEVELOPER)
   enable_testing()
   add_subdirectory(examples)

@@ -147,6 +147,12 @@ static void pass_time(convoy_manager *manager, struct lane *lane, uint64_t deadl
 }
 
 void manager_give_up_if_due(convoy_manager *manager, const char *what, uint64_t since_ms) {
+    if (manager->config.while_waiting && clock_ms() >= MAX(since_ms, manager->polled_ms) + MANAGER_POLL_MS) {
+        manager->polled_ms = clock_ms();
+        manager_unlock(manager);
+        manager->config.while_waiting(manager->config.waiting_context);
+        manager_lock(manager);
+    }
     bool alone = manager->control && !control_is_connected(manager->control);
     if (atomic_load(&manager->cancelled))
         manager_fail(manager, CONVOY_CANCELLED, "convoy_cancel was called");
@@ -165,9 +171,9 @@ bool manager_wait(convoy_manager *manager, const struct wait *wait) {
     manager->waiting = true;
     do {
         uint64_t slice_end = now_us / 1000 + MANAGER_POLL_MS;
-        manager_give_up_if_due(manager, wait->what, since_ms);
         if (!manager->core.end)
             pass_time(manager, wait->lane, wait->deadline_ms ? MIN(slice_end, wait->deadline_ms) : slice_end);
+        manager_give_up_if_due(manager, wait->what, since_ms);
         over = wait->is_over(manager, wait->argument);
         now_us = clock_us();
     } while (!over && !manager->core.end && (!wait->deadline_ms || now_us / 1000 < wait->deadline_ms));

@@ -1,6 +1,7 @@
 /* A manager's lifetime, its lock, and the calls that only read or set something. */
 #include "manager/manager.h"
 
+#include "base/log_relay.h"
 #include "base/thread.h"
 #include <string.h>
 #include <unistd.h>
@@ -94,7 +95,7 @@ convoy_status manager_listen(convoy_manager *manager, const struct address *host
 
 static convoy_status start(convoy_manager *manager, const convoy_options *options, struct error *error) {
     struct config *config = &manager->config;
-    if (config_load(options, config, &manager->logger, error) ||
+    if (config_load(options, config, &manager->logger, error) || (manager->logger.function && log_relay_start(&manager->logger, &manager->log_relay, error)) ||
         step_init(&manager->core, &config->settings, error))
         return error->status;
     manager->skipped = calloc(MAX(config->settings.batches_per_step, 1), sizeof *manager->skipped);
@@ -151,7 +152,8 @@ convoy_status convoy_close(convoy_manager *manager) {
     lane_stop(&manager->inside);
     snapshot_server_stop(manager->server);
     snapshot_release(manager->served);
-    step_free(&manager->core);
+    log_relay_stop(manager->log_relay);
+ step_free(&manager->core);
     state_free(&manager->state);
     free(manager->skipped);
     free(manager->config.token);

@@ -42,6 +42,7 @@ struct convoy_manager {
     /* Fixed once it is open. */
     struct config config;
     struct logger logger;
+ struct log_relay *log_relay;
     pid_t owner;
     struct control *control; /* NULL when it trains alone. */
     struct snapshot_server *server;
@@ -67,7 +68,8 @@ struct convoy_manager {
     bool report_due, heartbeat_due;
     bool told_end;              /* The training loop has been given core.end. */
     uint64_t progress_ms;       /* When a heal that the loop may be waiting for last moved. */
-    uint64_t started_us;        /* When the last Start came. */
+    uint64_t polled_ms; /* When `while_waiting` was last called. */
+ uint64_t started_us;        /* When the last Start came. */
     struct ballot agreement[2]; /* Ours, and that of all ranks, on how preparing went. */
     struct auditor auditor;
     struct saver saver;
@@ -126,7 +128,7 @@ struct wait {
     uint64_t since_ms;    /* When the manager's own began to run. 0: now. */
 };
 
-/* Fails the manager if it was cancelled, or has waited too long for `what`. */
+/* Fails the manager if it was cancelled, or has waited too long for `what`. It may let go of the lock. */
 void manager_give_up_if_due(convoy_manager *manager, const char *what, uint64_t since_ms);
 /* Returns whether the wait is over. If not, its deadline has passed or the process is out of the job. */
 bool manager_wait(convoy_manager *manager, const struct wait *wait);

@@ -53,6 +53,7 @@ struct step_core {
     convoy_status outcome; /* CONVOY_PENDING, CONVOY_OK or CONVOY_DISCARDED. */
     uint64_t *batches;
     size_t batch_count;
+    bool leads;
 
     /* The step that committed last. */
     uint64_t *used;

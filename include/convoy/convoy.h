@@ -6,6 +6,7 @@
 #ifndef CONVOY_CONVOY_H
 #define CONVOY_CONVOY_H
 
+#include <convoy/buckets.h>
 #include <convoy/collectives.h>
 #include <convoy/data.h>
 #include <convoy/state.h>
@@ -53,6 +54,11 @@ typedef struct convoy_options {
 
     uint32_t
         skip_audit; /* CONVOY_SKIP_AUDIT: 1 stops this replica from comparing its state with the others'. */
+
+    /* Called about every 50 ms in a long wait, mostly on the waiting thread, so that an interpreter can run its
+     * signal handlers. Of the manager's functions it may call only convoy_leave and convoy_cancel. */
+    void (*while_waiting)(void *context);
+    void *waiting_context;
 } convoy_options;
 
 /* Blocks until the lighthouse has accepted this process. Whatever it returns, close `*manager`: after a
@@ -72,7 +78,8 @@ typedef struct convoy_step {
     uint32_t rank; /* This process's place in its replica. */
     uint32_t ranks;
     uint32_t retries;     /* Steps discarded here since the last commit. */
-    uint32_t reserved[9]; /* Room to grow without a new ABI. */
+    uint32_t is_leader; /* 1 on the replica that was dealt the step's first batch. */
+    uint32_t reserved[8]; /* Room to grow without a new ABI. */
 } convoy_step;
 
 /* Begins a step. In a healthy job it returns at once; otherwise it blocks until there is a quorum and

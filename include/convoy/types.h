@@ -65,7 +65,8 @@ typedef enum convoy_log_level {
     CONVOY_LOG_ERROR,
 } convoy_log_level;
 
-/* Receives one line without a line end, on any thread. It must not call the manager. */
+/* Receives one line without a line end, on a thread that does nothing else, and all lines before convoy_close
+ * returns. It must not call the manager. */
 typedef void convoy_log_function(void *context, convoy_log_level level, const char *line);
 
 #ifdef __cplusplus

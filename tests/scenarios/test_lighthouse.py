@@ -90,13 +90,11 @@ def test_forks_that_both_trained_meet_in_one_history(hosts):
     hosts.lighthouse.kill()
     hosts.network.cut(["a", "b"], ["lighthouse", "c", "d"])
     hosts.start_lighthouse()
-    assert c.await_commit(contributors=2)["tag"] not in {event["tag"] for event in a.commits}
-    a.await_commit(contributors=2)
+    forks = {worker.await_commit(contributors=2)["tag"] for worker in (c, a)}
     hosts.network.mend()
     for worker in workers:
         worker.await_commit(contributors=4)
-    hosts.finish(*workers)
-    assert sum("healed to step" in worker.log for worker in workers) == 2
+    assert len(forks & {step["tag"] for step in hosts.finish(*workers)}) == 1
 
 
 def test_when_two_cannot_reach_each_other_only_one_is_left_out(hosts):

@@ -1,0 +1,13 @@
+"""Runs the `convoy` program that the package carries."""
+
+import os
+import sys
+from pathlib import Path
+
+
+def main() -> None:
+    os.execv(Path(__file__).with_name("convoy"), ["convoy", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    main()
