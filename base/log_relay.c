@@ -28,7 +28,8 @@ static void enqueue(void *context, convoy_log_level level, const char *text) {
     struct log_relay *relay = context;
     pthread_mutex_lock(&relay->lock);
     size_t size = strlen(text) + 1;
-    struct line *line = relay->count < BACKLOG_LIMIT || level == CONVOY_LOG_ERROR ? malloc(sizeof *line + size) : NULL;
+    struct line *line =
+        relay->count < BACKLOG_LIMIT || level == CONVOY_LOG_ERROR ? malloc(sizeof *line + size) : NULL;
     if (line) {
         line->level = level;
         memcpy(line->text, text, size);
@@ -63,7 +64,8 @@ convoy_status log_relay_start(struct logger *logger, struct log_relay **started,
     struct log_relay *relay = calloc(1, sizeof *relay);
     if (!relay)
         return fail_memory(error);
-    *relay = (struct log_relay){logger->function, logger->context, .lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+    *relay = (struct log_relay){logger->function, logger->context, .lock = PTHREAD_MUTEX_INITIALIZER,
+                                .changed = PTHREAD_COND_INITIALIZER};
     if (thread_start(&relay->thread, "convoy-log", deliver, relay, error)) {
         free(relay);
         return error->status;

@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import failures, state, transfers
+from bench import failures, pytorch, state, transfers
 from bench.table import HEADING
 from tests.support.cluster import Cluster
 
@@ -19,6 +19,8 @@ BENCHMARKS = {
         failures.stall,
         failures.churn,
         failures.outage,
+        pytorch.pytorch_step,
+        pytorch.pytorch_stall,
     )
 }
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from statistics import median
 
-HEADING = f"{'':58}{'median':>14}{'range':>20}{'limit':>15}{'ratio':>8}"
+HEADING = f"{'':58}{'median':>14}{'range':>20}{'beside':>15}{'ratio':>8}"
 
 
 @dataclass

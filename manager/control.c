@@ -216,8 +216,9 @@ static convoy_status find_host(const convoy_manager *manager, uint64_t deadline_
     bool resolved = false;
     for (int tries = 1; locate(config->lighthouse, &remote, host, &resolved, error); tries++) {
         if (config->while_waiting)
- config->while_waiting(config->waiting_context);
- if (atomic_load(&manager->cancelled)) return fail(error, CONVOY_CANCELLED, "convoy_cancel was called");
+            config->while_waiting(config->waiting_context);
+        if (atomic_load(&manager->cancelled))
+            return fail(error, CONVOY_CANCELLED, "convoy_cancel was called");
         if (!resolved || clock_ms() >= deadline_ms)
             return fail(error, error->status, "cannot reach the lighthouse: %s", error->text);
         if (tries == 1000 / RETRY_MS)

@@ -20,7 +20,8 @@ static void enter(convoy_manager *manager) {
                                   .member_count = (uint32_t)core->quorum->n_members,
                                   .rank = manager->config.rank,
                                   .ranks = manager->config.settings.ranks,
-                                  .retries = manager->retries, .is_leader = core->leads};
+                                  .retries = manager->retries,
+                                  .is_leader = core->leads};
     manager->weight = (double)core->batch_count;
     memset(manager->skipped, 0, core->batch_count * sizeof *manager->skipped);
     manager->entered_us = clock_us();

@@ -95,7 +95,8 @@ convoy_status manager_listen(convoy_manager *manager, const struct address *host
 
 static convoy_status start(convoy_manager *manager, const convoy_options *options, struct error *error) {
     struct config *config = &manager->config;
-    if (config_load(options, config, &manager->logger, error) || (manager->logger.function && log_relay_start(&manager->logger, &manager->log_relay, error)) ||
+    if (config_load(options, config, &manager->logger, error) ||
+        (manager->logger.function && log_relay_start(&manager->logger, &manager->log_relay, error)) ||
         step_init(&manager->core, &config->settings, error))
         return error->status;
     manager->skipped = calloc(MAX(config->settings.batches_per_step, 1), sizeof *manager->skipped);
@@ -153,7 +154,7 @@ convoy_status convoy_close(convoy_manager *manager) {
     snapshot_server_stop(manager->server);
     snapshot_release(manager->served);
     log_relay_stop(manager->log_relay);
- step_free(&manager->core);
+    step_free(&manager->core);
     state_free(&manager->state);
     free(manager->skipped);
     free(manager->config.token);

@@ -42,7 +42,7 @@ struct convoy_manager {
     /* Fixed once it is open. */
     struct config config;
     struct logger logger;
- struct log_relay *log_relay;
+    struct log_relay *log_relay;
     pid_t owner;
     struct control *control; /* NULL when it trains alone. */
     struct snapshot_server *server;
@@ -68,8 +68,8 @@ struct convoy_manager {
     bool report_due, heartbeat_due;
     bool told_end;              /* The training loop has been given core.end. */
     uint64_t progress_ms;       /* When a heal that the loop may be waiting for last moved. */
-    uint64_t polled_ms; /* When `while_waiting` was last called. */
- uint64_t started_us;        /* When the last Start came. */
+    uint64_t polled_ms;         /* When `while_waiting` was last called. */
+    uint64_t started_us;        /* When the last Start came. */
     struct ballot agreement[2]; /* Ours, and that of all ranks, on how preparing went. */
     struct auditor auditor;
     struct saver saver;

@@ -173,8 +173,8 @@ convoy_status config_load(const convoy_options *given, struct config *config, st
         (struct logger){MIN(options.log_level, CONVOY_LOG_ERROR), options.log, options.log_context, "convoy"};
     wire__settings__init(&config->settings);
     config->settings.steps = options.steps;
- config->while_waiting = options.while_waiting;
- config->waiting_context = options.waiting_context;
+    config->while_waiting = options.while_waiting;
+    config->waiting_context = options.waiting_context;
     if (status || (!logger->level && log_level_from_environment(&logger->level, error)) ||
         load_numbers(&options, config, error) || load_rank(&options, config, error) ||
         load_names(&options, config, error) || check_together(config, error) ||

@@ -9,8 +9,8 @@
 #include <convoy/convoy.h>
 
 struct config {
- void (*while_waiting)(void *context);
- void *waiting_context;
+    void (*while_waiting)(void *context);
+    void *waiting_context;
     char lighthouse[320], host[320]; /* Empty if not given. */
     char job[NAME_SIZE], replica[NAME_SIZE];
     char store[STORE_PATH_SIZE]; /* Absolute, or empty. */

@@ -223,7 +223,8 @@ static void enter(struct step_core *core) {
     core->stage = STAGE_ENTERED;
     core->outcome = core->open ? CONVOY_PENDING : CONVOY_DISCARDED;
     uint32_t seat = own_seat(core, &core->roster), first = 0;
-    while (first < core->roster.count && (core->roster.seats[first].lost || !deal_share_size(&core->roster, first)))
+    while (first < core->roster.count &&
+           (core->roster.seats[first].lost || !deal_share_size(&core->roster, first)))
         first++;
     core->leads = seat == first && seat < core->roster.count;
     core->batch_count =

@@ -27,7 +27,8 @@ struct convoy_buckets {
     struct bucket *buckets, **order;
     size_t count, issued;
     uint8_t *used_here, *used;
-    /* Pages. Those of `packed` that belong to gradients that travel alone are never written, and so are zero. */
+    /* Pages. Those of `packed` that belong to gradients that travel alone are never written, and so are zero.
+     */
     uint8_t *packed, *means;
     size_t bytes;
 };
@@ -41,7 +42,8 @@ static void close_bucket(convoy_buckets *buckets, struct bucket **open) {
     *open = NULL;
 }
 
-/* A backward pass reaches the last gradients first, and a bucket takes its place in the order when it is full. */
+/* A backward pass reaches the last gradients first, and a bucket takes its place in the order when it is
+ * full. */
 static void plan(convoy_buckets *buckets, const convoy_tensor *tensors, size_t limit) {
     struct bucket *packing[DTYPE_COUNT] = {0}, *fresh = buckets->buckets;
     for (size_t i = buckets->gradient_count; i-- > 0;) {
@@ -64,8 +66,8 @@ static void plan(convoy_buckets *buckets, const convoy_tensor *tensors, size_t l
         close_bucket(buckets, &packing[dtype]);
 }
 
-convoy_status convoy_buckets_create(const convoy_tensor *gradients, size_t count, const convoy_bucket_options *options,
-                                    convoy_buckets **created) {
+convoy_status convoy_buckets_create(const convoy_tensor *gradients, size_t count,
+                                    const convoy_bucket_options *options, convoy_buckets **created) {
     *created = NULL;
     if ((count && !gradients) || (options && options->size < sizeof *options))
         return CONVOY_INVALID;
@@ -84,7 +86,8 @@ convoy_status convoy_buckets_create(const convoy_tensor *gradients, size_t count
                                 .used = calloc(count + 1, 1),
                                 .bytes = ALIGNMENT};
     if (buckets->gradients && buckets->buckets && buckets->order && buckets->used_here && buckets->used) {
-        plan(buckets, gradients, options && options->bucket_bytes ? options->bucket_bytes : USUAL_BUCKET_BYTES);
+        plan(buckets, gradients,
+             options && options->bucket_bytes ? options->bucket_bytes : USUAL_BUCKET_BYTES);
         buckets->means = pages_allocate(buckets->bytes);
         buckets->packed = buckets->in_place ? buckets->means : pages_allocate(buckets->bytes);
     }
@@ -148,12 +151,14 @@ static convoy_status issue_full_buckets(convoy_buckets *buckets, convoy_manager 
         const struct bucket *bucket = buckets->order[buckets->issued++];
         size_t count = bucket->bytes / dtype_size(bucket->dtype);
         status = convoy_allreduce(manager, &(convoy_tensor){(void *)bucket->input, count, bucket->dtype},
-                                  &(convoy_tensor){buckets->means + bucket->offset, count, bucket->dtype}, CONVOY_MEAN, NULL);
+                                  &(convoy_tensor){buckets->means + bucket->offset, count, bucket->dtype},
+                                  CONVOY_MEAN, NULL);
     }
     return status;
 }
 
-convoy_status convoy_buckets_add(convoy_buckets *buckets, convoy_manager *manager, size_t index, const void *data) {
+convoy_status convoy_buckets_add(convoy_buckets *buckets, convoy_manager *manager, size_t index,
+                                 const void *data) {
     if (index >= buckets->gradient_count || buckets->gradients[index].added) {
         convoy_veto(manager, "a gradient was added twice, or does not exist");
         return CONVOY_INVALID;
@@ -162,14 +167,16 @@ convoy_status convoy_buckets_add(convoy_buckets *buckets, convoy_manager *manage
     return issue_full_buckets(buckets, manager);
 }
 
-convoy_status convoy_buckets_finish(convoy_buckets *buckets, convoy_manager *manager, const void *const *data) {
+convoy_status convoy_buckets_finish(convoy_buckets *buckets, convoy_manager *manager,
+                                    const void *const *data) {
     for (size_t i = 0; i < buckets->gradient_count; i++)
         if (!buckets->gradients[i].added)
             take(buckets, i, data ? data[i] : NULL);
     convoy_status status = issue_full_buckets(buckets, manager);
     size_t count = buckets->gradient_count;
-    return status ? status : convoy_allreduce(manager, &(convoy_tensor){buckets->used_here, count, CONVOY_U8},
-                                              &(convoy_tensor){buckets->used, count, CONVOY_U8}, CONVOY_MAX, NULL);
+    return status ? status
+                  : convoy_allreduce(manager, &(convoy_tensor){buckets->used_here, count, CONVOY_U8},
+                                     &(convoy_tensor){buckets->used, count, CONVOY_U8}, CONVOY_MAX, NULL);
 }
 
 void *convoy_buckets_mean(const convoy_buckets *buckets, size_t index) {

@@ -24,8 +24,8 @@ typedef struct convoy_bucket_options {
 
 /* Only the count and type of each gradient matter. All replicas must give the same ones and the same
  * `bucket_bytes`. `options` may be NULL. Returns CONVOY_INVALID for a wrong argument, or CONVOY_SYSTEM. */
-convoy_status convoy_buckets_create(const convoy_tensor *gradients, size_t count, const convoy_bucket_options *options,
-                                    convoy_buckets **buckets);
+convoy_status convoy_buckets_create(const convoy_tensor *gradients, size_t count,
+                                    const convoy_bucket_options *options, convoy_buckets **buckets);
 /* Not between an add or finish and the convoy_commit or convoy_close that follows. Accepts NULL. */
 void convoy_buckets_destroy(convoy_buckets *buckets);
 
@@ -37,15 +37,18 @@ void convoy_buckets_begin(convoy_buckets *buckets);
 /* Hands over a gradient that is final, summed over this replica's batches, and issues the buckets that can
  * leave. NULL means that it was not used. The memory must stay as it is until convoy_commit returns.
  * A second call for a gradient vetoes the step and returns CONVOY_INVALID. */
-convoy_status convoy_buckets_add(convoy_buckets *buckets, convoy_manager *manager, size_t index, const void *data);
+convoy_status convoy_buckets_add(convoy_buckets *buckets, convoy_manager *manager, size_t index,
+                                 const void *data);
 
 /* Adds those that are still missing, from `data`, which has an entry for every gradient or is NULL if none of
  * them was used. Call it in every step, before convoy_commit, also on a replica without batches. */
-convoy_status convoy_buckets_finish(convoy_buckets *buckets, convoy_manager *manager, const void *const *data);
+convoy_status convoy_buckets_finish(convoy_buckets *buckets, convoy_manager *manager,
+                                    const void *const *data);
 
 /* Where a gradient's mean is after a commit. The place never changes. */
 void *convoy_buckets_mean(const convoy_buckets *buckets, size_t index);
-/* After a commit, an entry for each gradient: whether any replica used it. The mean of one that none did is 0. */
+/* After a commit, an entry for each gradient: whether any replica used it. The mean of one that none did is
+ * 0. */
 const uint8_t *convoy_buckets_used(const convoy_buckets *buckets);
 
 #ifdef __cplusplus

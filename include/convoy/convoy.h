@@ -55,8 +55,8 @@ typedef struct convoy_options {
     uint32_t
         skip_audit; /* CONVOY_SKIP_AUDIT: 1 stops this replica from comparing its state with the others'. */
 
-    /* Called about every 50 ms in a long wait, mostly on the waiting thread, so that an interpreter can run its
-     * signal handlers. Of the manager's functions it may call only convoy_leave and convoy_cancel. */
+    /* Called about every 50 ms in a long wait, mostly on the waiting thread, so that an interpreter can run
+     * its signal handlers. Of the manager's functions it may call only convoy_leave and convoy_cancel. */
     void (*while_waiting)(void *context);
     void *waiting_context;
 } convoy_options;
@@ -78,7 +78,7 @@ typedef struct convoy_step {
     uint32_t rank; /* This process's place in its replica. */
     uint32_t ranks;
     uint32_t retries;     /* Steps discarded here since the last commit. */
-    uint32_t is_leader; /* 1 on the replica that was dealt the step's first batch. */
+    uint32_t is_leader;   /* 1 on the replica that was dealt the step's first batch. */
     uint32_t reserved[8]; /* Room to grow without a new ABI. */
 } convoy_step;
 

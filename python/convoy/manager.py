@@ -19,8 +19,20 @@ _LEVELS = {
     lib.CONVOY_LOG_WARNING: logging.WARNING,
     lib.CONVOY_LOG_ERROR: logging.ERROR,
 }
-_OWN_OPTIONS = {"size", "steps", "rank", "ranks", "log_level", "log", "log_context", "while_waiting", "waiting_context"}
-_OPTION_TYPES = {name: field.type for name, field in ffi.typeof("convoy_options").fields if name not in _OWN_OPTIONS}
+_OWN_OPTIONS = {
+    "size",
+    "steps",
+    "rank",
+    "ranks",
+    "log_level",
+    "log",
+    "log_context",
+    "while_waiting",
+    "waiting_context",
+}
+_OPTION_TYPES = {
+    name: field.type for name, field in ffi.typeof("convoy_options").fields if name not in _OWN_OPTIONS
+}
 
 
 def _status_name(status: int) -> str:
@@ -43,7 +55,9 @@ class Manager:
     """An exception in a callback, Ctrl-C among them, cancels the manager and is raised by the next check."""
 
     def __init__(self, options: dict[str, object]) -> None:
-        self._options = {name: _convert_option(name, value) for name, value in options.items() if value is not None}
+        self._options = {
+            name: _convert_option(name, value) for name, value in options.items() if value is not None
+        }
         self._slot = ffi.new("convoy_manager **")
         self._callbacks: list[object] = []
         self._exception: BaseException | None = None
@@ -62,7 +76,9 @@ class Manager:
 
         return ffi.callback(signature, function, error=on_error, onerror=keep)
 
-    def keep_callback(self, signature: str, function: Callable[..., object], on_error: int | None = None) -> Any:
+    def keep_callback(
+        self, signature: str, function: Callable[..., object], on_error: int | None = None
+    ) -> Any:
         self._callbacks.append(self.callback(signature, function, on_error))
         return self._callbacks[-1]
 

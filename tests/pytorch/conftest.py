@@ -29,9 +29,14 @@ def replicas(lighthouse):
     """Calls `train(place, **options)` on a thread for each replica, and returns the results."""
 
     def run(count, train):
-        common = dict(lighthouse=lighthouse.address, job=f"job-{next(_jobs)}", token=environment()["CONVOY_TOKEN"])
+        common = dict(
+            lighthouse=lighthouse.address, job=f"job-{next(_jobs)}", token=environment()["CONVOY_TOKEN"]
+        )
         with ThreadPoolExecutor(count) as pool:
-            futures = [pool.submit(train, place, replica=f"r{place}", start_replicas=count, **common) for place in range(count)]
+            futures = [
+                pool.submit(train, place, replica=f"r{place}", start_replicas=count, **common)
+                for place in range(count)
+            ]
             return [future.result() for future in futures]
 
     return run

@@ -19,9 +19,13 @@ class Run:
     def __init__(self, variant):
         torch.manual_seed(0)
         self.variant, self.dtype = variant, torch.bfloat16 if variant == "bf16" else torch.float32
-        self.model = nn.Sequential(nn.Linear(16, 64), nn.BatchNorm1d(64), nn.Tanh(), nn.Linear(64, 4)).to(self.dtype)
+        self.model = nn.Sequential(nn.Linear(16, 64), nn.BatchNorm1d(64), nn.Tanh(), nn.Linear(64, 4)).to(
+            self.dtype
+        )
         self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1, momentum=0.9)
-        self.scaler = torch.amp.GradScaler("cpu", init_scale=256, growth_interval=3, enabled=variant == "mixed")
+        self.scaler = torch.amp.GradScaler(
+            "cpu", init_scale=256, growth_interval=3, enabled=variant == "mixed"
+        )
 
     def compiled(self, model):
         return torch.compile(model, backend=sys.argv[3]) if self.variant == "compiled" else model

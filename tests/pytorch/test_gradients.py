@@ -24,7 +24,11 @@ class Net(nn.Module):
     def forward(self, batch, reentrant=None):
         hidden = self.first(torch.randn(4, 8, generator=torch.Generator().manual_seed(batch)))
         for _ in range(2):
-            hidden = self.tied(hidden) if reentrant is None else checkpoint(self.tied, hidden, use_reentrant=reentrant)
+            hidden = (
+                self.tied(hidden)
+                if reentrant is None
+                else checkpoint(self.tied, hidden, use_reentrant=reentrant)
+            )
         return self.last(self.sometimes(hidden) if batch % 3 == 1 else hidden).square().mean()
 
 
@@ -44,7 +48,10 @@ HABITS = {
     "a plain pass first": twice,
     "reentrant checkpoints": lambda step, model, batch: step.backward(model(batch, reentrant=True)),
     "other checkpoints": lambda step, model, batch: step.backward(model(batch, reentrant=False)),
-    "zero_grad of its own": lambda step, model, batch: [batch == step.batches[0] and model.zero_grad(), plain(step, model, batch)],
+    "zero_grad of its own": lambda step, model, batch: [
+        batch == step.batches[0] and model.zero_grad(),
+        plain(step, model, batch),
+    ],
 }
 
 
@@ -60,13 +67,17 @@ def assert_gradients_are_the_mean(model, batches, weights=None):
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("batches_per_step", [1, 5])
 @pytest.mark.parametrize("habit", HABITS)
-def test_every_replica_gets_the_mean_and_unused_parameters_get_none(replicas, habit, batches_per_step, in_place):
+def test_every_replica_gets_the_mean_and_unused_parameters_get_none(
+    replicas, habit, batches_per_step, in_place
+):
     """With one batch per step, two of the three replicas run no backward pass at all."""
 
     def train(_place, **options):
         model = Net()
         optimizer = torch.optim.AdamW(model.parameters())
-        with convoy.torch.join(model, optimizer, batches_per_step=batches_per_step, in_place=in_place, **SMALL_BUCKETS, **options) as job:
+        with convoy.torch.join(
+            model, optimizer, batches_per_step=batches_per_step, in_place=in_place, **SMALL_BUCKETS, **options
+        ) as job:
             for step in job.steps(4):
                 untouched = model.never.weight.clone()
                 for batch in step.batches:
@@ -122,7 +133,10 @@ def test_an_unused_parameter_does_not_end_the_overlap():
 @pytest.mark.parametrize("late", ["step.backward", "loss.backward", "another parameter", "clipping"])
 def test_a_gradient_that_changes_after_its_bucket_left_raises(late, in_place):
     model = Net()
-    with pytest.raises(convoy.ConvoyError, match="after its bucket had left"), convoy.torch.join(model, in_place=in_place, **SMALL_BUCKETS) as job:
+    with (
+        pytest.raises(convoy.ConvoyError, match="after its bucket had left"),
+        convoy.torch.join(model, in_place=in_place, **SMALL_BUCKETS) as job,
+    ):
         for step in job.steps(1):
             step.backward(model(0))
             if late == "step.backward":
@@ -207,9 +221,15 @@ def test_misuse_is_named():
     model = Net()
     with pytest.raises(TypeError, match="there is no option 'min_replica'"):
         convoy.torch.join(model, min_replica=2)
-    with pytest.raises(convoy.ConvoyError, match="must be 1 without a lighthouse"), convoy.torch.join(model, min_replicas=2) as job:
+    with (
+        pytest.raises(convoy.ConvoyError, match="must be 1 without a lighthouse"),
+        convoy.torch.join(model, min_replicas=2) as job,
+    ):
         next(job.steps(1))
-    with pytest.raises(convoy.ConvoyError, match=r"commit\(\) was not called"), convoy.torch.join(model) as job:
+    with (
+        pytest.raises(convoy.ConvoyError, match=r"commit\(\) was not called"),
+        convoy.torch.join(model) as job,
+    ):
         list(job.steps(2))
     with pytest.raises(convoy.ConvoyError, match="frozen"), convoy.torch.join(model) as job:
         model.first.requires_grad_(False)

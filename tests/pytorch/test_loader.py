@@ -32,11 +32,15 @@ class Stream(IterableDataset):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("streamed", [False, True])
-def test_each_epoch_has_each_sample_once_through_a_new_deal_and_a_discard(replicas, tmp_path, streamed, workers):
+def test_each_epoch_has_each_sample_once_through_a_new_deal_and_a_discard(
+    replicas, tmp_path, streamed, workers
+):
     def train(place, **options):
         loaded = {}
         with contextlib.suppress(convoy.Departure), convoy.torch.join(nn.Linear(1, 1), **options) as job:
-            loader = job.loader(Stream() if streamed else Numbers(tmp_path), batch_size=2, num_workers=workers)
+            loader = job.loader(
+                Stream() if streamed else Numbers(tmp_path), batch_size=2, num_workers=workers
+            )
             for step in job.steps(30):
                 data = {batch: loader[batch].tolist() for batch in step.batches}
                 if step.index == 2 and place == 0:
@@ -49,7 +53,10 @@ def test_each_epoch_has_each_sample_once_through_a_new_deal_and_a_discard(replic
 
     first, second = replicas(2, train)
     assert (len(first), len(second)) == (3, 30)
-    epochs = [[sample for batch in range(start, start + 12) for sample in (first | second)[batch]] for start in (0, 12)]
+    epochs = [
+        [sample for batch in range(start, start + 12) for sample in (first | second)[batch]]
+        for start in (0, 12)
+    ]
     assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(23))
     assert (epochs[0] == epochs[1]) == streamed
 
@@ -60,7 +67,9 @@ def test_workers_read_ahead_and_read_nothing_twice(tmp_path):
         assert loader.batches_per_epoch == 23
         for step in job.steps(10):
             assert loader[step.batches[0]] == step.index
-            wait_until(lambda index=step.index: any(tmp_path.glob(f"{min(index + 3, 9)}-*")), "a later sample")
+            wait_until(
+                lambda index=step.index: any(tmp_path.glob(f"{min(index + 3, 9)}-*")), "a later sample"
+            )
             step.commit()
     assert sorted(int(path.name.split("-")[0]) for path in tmp_path.iterdir()) == list(range(10))
 

@@ -17,13 +17,21 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--np
 
 
 def trainer(cluster, name, *words, **settings):
-    settings = {"lighthouse": cluster.address, "replica": name, "OMP_NUM_THREADS": 1, **cluster.settings, **settings}
+    settings = {
+        "lighthouse": cluster.address,
+        "replica": name,
+        "OMP_NUM_THREADS": 1,
+        **cluster.settings,
+        **settings,
+    }
     cluster.workers.append(cluster.spawn(name, [sys.executable, HERE / "trainer.py", *words], **settings))
     return cluster.workers[-1]
 
 
 def run(*command, **settings):
-    result = subprocess.run(list(map(str, command)), env=environment(**settings), capture_output=True, text=True)
+    result = subprocess.run(
+        list(map(str, command)), env=environment(**settings), capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr[-4000:]
     return result.stdout
 
@@ -32,7 +40,12 @@ def test_weights_and_buffers_match_stock_ddp(cluster, tmp_path):
     """With accumulation and clipping throughout. TEST_COMPILER=inductor takes the real compiler, which is slow."""
     settings = dict(lighthouse=cluster.address, start_replicas=2, OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME="lo")
     command = [tmp_path / "rendezvous", os.environ.get("TEST_COMPILER", "aot_eager")]
-    pair = [cluster.spawn("parity", [sys.executable, HERE / "parity.py", place, *command], replica=place, **settings) for place in range(2)]
+    pair = [
+        cluster.spawn(
+            "parity", [sys.executable, HERE / "parity.py", place, *command], replica=place, **settings
+        )
+        for place in range(2)
+    ]
     for process in pair:
         assert process.popen.wait(170) == 0, process.log
         distances = {event["variant"]: event["distance"] for event in process.events}
@@ -53,7 +66,9 @@ def test_schedule_weights_and_moments_are_equal_after_a_join_a_discard_and_a_kil
     a.await_commit(contributors=2, patience=3)  # Its loader's workers live on for longer.
     history = cluster.finish(a, c)
     assert a.last["discarded"] == 1
-    assert [step["rate"] for step in history] == pytest.approx([1e-3 * (0.01 + 0.99e-4 * (1 + step["step"])) for step in history])
+    assert [step["rate"] for step in history] == pytest.approx(
+        [1e-3 * (0.01 + 0.99e-4 * (1 + step["step"])) for step in history]
+    )
     assert c.events[0]["hash"] == a.commits[c.events[0]["step"] - 1]["hash"]
     assert "convoy INFO: healed to step" in c.log
     assert "convoy INFO: left the job" in c.log
@@ -104,9 +119,21 @@ def test_sharded_replicas_under_torchrun_name_themselves_and_heal(cluster):
     assert "differs" not in cluster.lighthouse.log
 
 
-@pytest.mark.parametrize(("launcher", "example"), [([sys.executable], "train_ddp.py"), (TORCHRUN, "train_hsdp.py")])
+@pytest.mark.parametrize(
+    ("launcher", "example"), [([sys.executable], "train_ddp.py"), (TORCHRUN, "train_hsdp.py")]
+)
 def test_the_fashion_examples_learn(launcher, example):
-    output = run(BIN / "convoy", "run", "--replicas", 2, "--", *launcher, EXAMPLES / example, 150, GLOO_SOCKET_IFNAME="lo")
+    output = run(
+        BIN / "convoy",
+        "run",
+        "--replicas",
+        2,
+        "--",
+        *launcher,
+        EXAMPLES / example,
+        150,
+        GLOO_SOCKET_IFNAME="lo",
+    )
     assert min(map(float, re.findall(r"test accuracy ([\d.]+)", output))) > 0.8
 
 
@@ -115,13 +142,29 @@ def test_the_language_model_example_learns(tmp_path):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
-    words = Tokenizer(models.WordLevel({word: place for place, word in enumerate(["<end>", "one", "two", "three"])}, "<end>"))
+    words = Tokenizer(
+        models.WordLevel(
+            {word: place for place, word in enumerate(["<end>", "one", "two", "three"])}, "<end>"
+        )
+    )
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>").save_pretrained(tmp_path)
-    GPT2LMHeadModel(GPT2Config(vocab_size=4, n_embd=64, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)).save_pretrained(tmp_path)
+    GPT2LMHeadModel(
+        GPT2Config(vocab_size=4, n_embd=64, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+    ).save_pretrained(tmp_path)
     (tmp_path / "text").write_text("one two three\r\n\r\ntwo three\r\n" * 9)
-    example = [EXAMPLES / "train_language_model.py", tmp_path / "text", "--model", tmp_path, "--save", tmp_path / "out"]
-    losses = re.findall(r"loss ([\d.]+)", run(BIN / "convoy", "run", "--replicas", 2, "--", sys.executable, *example, HF_HUB_OFFLINE=1))
+    example = [
+        EXAMPLES / "train_language_model.py",
+        tmp_path / "text",
+        "--model",
+        tmp_path,
+        "--save",
+        tmp_path / "out",
+    ]
+    losses = re.findall(
+        r"loss ([\d.]+)",
+        run(BIN / "convoy", "run", "--replicas", 2, "--", sys.executable, *example, HF_HUB_OFFLINE=1),
+    )
     assert len(losses) == 50
     assert float(losses[-1]) < 0.7 * float(losses[0])
     assert (tmp_path / "out/model.safetensors").exists()

@@ -32,7 +32,9 @@ def test_every_type_comes_back_as_it_was_and_in_memory_of_its_own():
         3: (1, [2.5, None], "ü\0", b"\xff", 10**30),
         (1, "a"): Counter({30: 1, 80: 2}),
         "numbers": [math.inf, -math.inf, math.nan, 0.1, True],
-        "tensor": OrderedDict(float=1, set={1, 2}, size=torch.Size([2]), nested=defaultdict(list, a=[torch.float16])),
+        "tensor": OrderedDict(
+            float=1, set={1, 2}, size=torch.Size([2]), nested=defaultdict(list, a=[torch.float16])
+        ),
         "tensors": [
             torch.tensor(3.0),
             torch.tensor(True),
@@ -62,7 +64,9 @@ class WideMoments(optim.Optimizer):
 
     def step(self):
         for parameter in self.param_groups[0]["params"]:
-            moment = self.state[parameter].setdefault("moment", torch.zeros_like(parameter, dtype=torch.float32))
+            moment = self.state[parameter].setdefault(
+                "moment", torch.zeros_like(parameter, dtype=torch.float32)
+            )
             parameter.data -= self.param_groups[0]["lr"] * moment.lerp_(parameter.grad.float(), 0.123)
 
 
@@ -72,7 +76,10 @@ def warm_up_then_decay(optimizer):
 
 
 RECIPES = {
-    "fused Adam, MultiStepLR": (lambda p: optim.Adam(p, fused=True), lambda o: schedules.MultiStepLR(o, [2, 5])),
+    "fused Adam, MultiStepLR": (
+        lambda p: optim.Adam(p, fused=True),
+        lambda o: schedules.MultiStepLR(o, [2, 5]),
+    ),
     "AdamW, SequentialLR": (optim.AdamW, warm_up_then_decay),
     "SGD, OneCycleLR": (lambda p: optim.SGD(p, momentum=0.9), lambda o: schedules.OneCycleLR(o, 0.1, 9)),
     "Adafactor, LambdaLR": (optim.Adafactor, lambda o: schedules.LambdaLR(o, lambda step: 1 / (1 + step))),
@@ -85,7 +92,9 @@ def test_a_resumed_run_is_bit_equal_to_an_unbroken_one(tmp_path, recipe):
     def train(steps, seed, **options):
         torch.manual_seed(seed)
         dtype = torch.bfloat16 if "bf16" in recipe else torch.float32
-        model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)).to(dtype, memory_format=torch.channels_last)
+        model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)).to(
+            dtype, memory_format=torch.channels_last
+        )
         temperature = nn.Parameter(torch.rand((), dtype=dtype))
         optimizer = RECIPES[recipe][0]([*model.parameters(), temperature])
         scheduler, seen = RECIPES[recipe][1](optimizer), []
@@ -100,7 +109,12 @@ def test_a_resumed_run_is_bit_equal_to_an_unbroken_one(tmp_path, recipe):
                 extra["average"].update_parameters(model)
                 extra["count"] += 1
                 seen += step.batches
-        return [thing.state_dict() for thing in (model, optimizer, scheduler, extra["average"])], temperature, seen, extra["count"]
+        return (
+            [thing.state_dict() for thing in (model, optimizer, scheduler, extra["average"])],
+            temperature,
+            seen,
+            extra["count"],
+        )
 
     train(3, seed=0, checkpoint_dir=tmp_path)
     assert_same(train(8, seed=1, checkpoint_dir=tmp_path), train(8, seed=0))
@@ -109,7 +123,10 @@ def test_a_resumed_run_is_bit_equal_to_an_unbroken_one(tmp_path, recipe):
 @pytest.mark.parametrize(
     ("other", "message"),
     [
-        (lambda: nn.Conv2d(2, 4, 2), r'"weight" of the model as torch.float32\[4, 2, 2, 2\], but the job has torch.float32\[3, 2, 2, 2\]'),
+        (
+            lambda: nn.Conv2d(2, 4, 2),
+            r'"weight" of the model as torch.float32\[4, 2, 2, 2\], but the job has torch.float32\[3, 2, 2, 2\]',
+        ),
         (lambda: nn.Conv2d(2, 3, 2, bias=False), '"bias" of the model as no such tensor'),
         (lambda: nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last), "with strides"),
     ],

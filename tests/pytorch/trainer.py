@@ -33,9 +33,20 @@ data = torch.randn(1000, 8, generator=torch.Generator().manual_seed(0))
 
 
 def report(event, step, parent=""):
-    state = tagged.encode([thing.state_dict() for thing in (model, optimizer, scheduler)], "all", list(model.parameters()) if "sharded" in words else [])
+    state = tagged.encode(
+        [thing.state_dict() for thing in (model, optimizer, scheduler)],
+        "all",
+        list(model.parameters()) if "sharded" in words else [],
+    )
     digest = hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in state.values())).hexdigest()
-    own = {"event": event, "time": time.monotonic(), "step": step.index, "parent": parent, "hash": digest, "rank": step.rank}
+    own = {
+        "event": event,
+        "time": time.monotonic(),
+        "step": step.index,
+        "parent": parent,
+        "hash": digest,
+        "rank": step.rank,
+    }
     sys.stdout.write(json.dumps(job.progress | own | {"rate": scheduler.get_last_lr()[0]}) + "\n")
     sys.stdout.flush()
 

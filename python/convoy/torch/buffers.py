@@ -33,7 +33,10 @@ class Buffers:
         sizes = [-(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT for buffer in buffers]
         whole = torch.zeros(_ALIGNMENT + sum(sizes), dtype=torch.uint8)
         pieces = whole[_ALIGNMENT:].split_with_sizes(sizes)
-        return whole, [piece[: buffer.nbytes].view(buffer.dtype).view(buffer.shape) for piece, buffer in zip(pieces, buffers, strict=True)]
+        return whole, [
+            piece[: buffer.nbytes].view(buffer.dtype).view(buffer.shape)
+            for piece, buffer in zip(pieces, buffers, strict=True)
+        ]
 
     def begin(self) -> None:
         if not self._places:
@@ -58,4 +61,6 @@ class Buffers:
 
     def conclude(self, committed: bool) -> None:
         if self._places:
-            torch._foreach_copy_(self._current(), self._sum[1] if committed and self._sum[0][0] else self._before[1])
+            torch._foreach_copy_(
+                self._current(), self._sum[1] if committed and self._sum[0][0] else self._before[1]
+            )

@@ -27,7 +27,9 @@ def _reached_by(loss: Tensor) -> set[int] | None:
         kind = type(node).__name__
         if kind == "AccumulateGrad":
             reached.add(id(node.variable))
-        elif "Checkpoint" in kind:  # A reentrant one runs backward passes of its own, which the graph does not show.
+        elif (
+            "Checkpoint" in kind
+        ):  # A reentrant one runs backward passes of its own, which the graph does not show.
             return None
         for following, _ in node.next_functions:
             if following is not None and following not in seen:
@@ -37,7 +39,14 @@ def _reached_by(loss: Tensor) -> set[int] | None:
 
 
 class Gradients:
-    def __init__(self, manager: Manager, parameters: dict[str, Tensor], in_place: bool, bucket_bytes: int, overlap: bool) -> None:
+    def __init__(
+        self,
+        manager: Manager,
+        parameters: dict[str, Tensor],
+        in_place: bool,
+        bucket_bytes: int,
+        overlap: bool,
+    ) -> None:
         self._manager, self._in_place = manager, in_place
         self._names, self._parameters = list(parameters), list(parameters.values())
         self._any_sharded = any(map(tensors.is_sharded, self._parameters))
@@ -55,9 +64,15 @@ class Gradients:
         for name, part in zip(self._names, parts, strict=True):
             tensors.require_plain(part, name)
             if part.dtype not in tensors.DTYPES:
-                raise TypeError(f"the parameter {name} is {part.dtype}, whose gradients Convoy cannot average")
-        shapes = ffi.new("convoy_tensor[]", [(ffi.NULL, part.numel(), tensors.DTYPES[part.dtype]) for part in parts])
-        options = ffi.new("convoy_bucket_options *", (ffi.sizeof("convoy_bucket_options"), bucket_bytes, self._in_place))
+                raise TypeError(
+                    f"the parameter {name} is {part.dtype}, whose gradients Convoy cannot average"
+                )
+        shapes = ffi.new(
+            "convoy_tensor[]", [(ffi.NULL, part.numel(), tensors.DTYPES[part.dtype]) for part in parts]
+        )
+        options = ffi.new(
+            "convoy_bucket_options *", (ffi.sizeof("convoy_bucket_options"), bucket_bytes, self._in_place)
+        )
         slot = ffi.new("convoy_buckets **")
         if lib.convoy_buckets_create(shapes, len(parts), options, slot):
             raise MemoryError("there is no memory for the means of the gradients")
@@ -94,13 +109,23 @@ class Gradients:
         """Where the library can read a gradient until the commit, laid out as its mean. 0 if it was not used."""
         if gradient is None:
             return 0
-        if self._blank_versions and gradient is self._means[index] and gradient._version == self._blank_versions[index]:
+        if (
+            self._blank_versions
+            and gradient is self._means[index]
+            and gradient._version == self._blank_versions[index]
+        ):
             return 0
         if self._any_sharded and tensors.is_sharded(gradient):
             mean: Any = self._means[index]
-            gradient = tensors.local(gradient.redistribute(placements=mean.placements) if gradient.placements != mean.placements else gradient)
+            gradient = tensors.local(
+                gradient.redistribute(placements=mean.placements)
+                if gradient.placements != mean.placements
+                else gradient
+            )
         if gradient.layout is not torch.strided or gradient.dtype is not self._means[index].dtype:
-            raise TypeError(f"the gradient of {self._names[index]} must be dense and of its type, but it is {gradient.layout} {gradient.dtype}")
+            raise TypeError(
+                f"the gradient of {self._names[index]} must be dense and of its type, but it is {gradient.layout} {gradient.dtype}"
+            )
         if gradient.stride() != self._strides[index]:
             gradient = torch.empty_like(tensors.local(self._means[index])).copy_(gradient)
         self._manager.in_flight.append(gradient)
@@ -124,7 +149,9 @@ class Gradients:
             return
         parameter: Any
         for index, parameter in enumerate(() if self._hooks else self._parameters):
-            self._hooks.append(parameter.register_post_accumulate_grad_hook(functools.partial(self._send, index)))
+            self._hooks.append(
+                parameter.register_post_accumulate_grad_hook(functools.partial(self._send, index))
+            )
         before_sending()
         self._overlapping = True
         try:
@@ -141,8 +168,12 @@ class Gradients:
             if gradients[index] is not sent or (sent is not None and sent._version != version):
                 raise ConvoyError(f"{self._names[index]}: {LATE}")
             gradients[index] = None
-        addresses = ffi.new("uintptr_t[]", [self._address(index, gradient) for index, gradient in enumerate(gradients)])
-        self._manager.check(lib.convoy_buckets_finish(self._buckets, self._manager.handle, ffi.cast("void **", addresses)))
+        addresses = ffi.new(
+            "uintptr_t[]", [self._address(index, gradient) for index, gradient in enumerate(gradients)]
+        )
+        self._manager.check(
+            lib.convoy_buckets_finish(self._buckets, self._manager.handle, ffi.cast("void **", addresses))
+        )
 
     def take_means(self) -> None:
         used = ffi.buffer(lib.convoy_buckets_used(self._buckets), len(self._means))[:]

@@ -86,11 +86,17 @@ class Job:
         return list({id(p): p for group in groups for p in group["params"] if id(p) not in known}.values())
 
     def _count_optimized(self) -> int:
-        return sum(len(group["params"]) for optimizer in self._optimizers.values() for group in optimizer.param_groups)
+        return sum(
+            len(group["params"])
+            for optimizer in self._optimizers.values()
+            for group in optimizer.param_groups
+        )
 
     def _check_parameters(self) -> None:
         """Either change would leave a joiner, which has not been through it, with other parameters."""
-        if self._count_optimized() != self._optimized or self._trained != [p.requires_grad for p in self._parameters.values()]:
+        if self._count_optimized() != self._optimized or self._trained != [
+            p.requires_grad for p in self._parameters.values()
+        ]:
             raise ConvoyError(
                 "parameters were frozen, unfrozen or added to the optimizer after join();"
                 " to keep one still for some steps, set its .grad to None after the commit"
@@ -102,9 +108,13 @@ class Job:
         If this replica leaves, or the run has finished without it, it raises `convoy.Departure`.
         """
         if self._started:
-            raise ConvoyError("a job has one loop, whose count is of the whole run; take epochs from step.index")
+            raise ConvoyError(
+                "a job has one loop, whose count is of the whole run; take epochs from step.index"
+            )
         if count is not None and not (isinstance(count, int) and 0 < count < 2**63):
-            raise ValueError(f"the number of steps must be a whole number from 1, or None, but it is {count!r}")
+            raise ValueError(
+                f"the number of steps must be a whole number from 1, or None, but it is {count!r}"
+            )
         manager, native, self._started = self._manager, ffi.new("convoy_step *"), True
         manager.open(count or 0, self._replica.rank, self._replica.ranks)
         self._state.track(manager)
@@ -142,7 +152,9 @@ class Job:
         """
         share = (self._replica.rank, self._replica.ranks or 1) if split else (0, 1)
         options["num_workers"] = num_workers
-        self._loaders.append(Loader(dataset, batch_size, shuffle, seed, collate_fn, share, self._expected_batches, options))
+        self._loaders.append(
+            Loader(dataset, batch_size, shuffle, seed, collate_fn, share, self._expected_batches, options)
+        )
         return self._loaders[-1]
 
     def leave(self) -> None:
@@ -163,7 +175,9 @@ class Job:
     def __enter__(self) -> "Job":
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, _error: BaseException | None, _traceback: TracebackType | None) -> None:
+    def __exit__(
+        self, kind: type[BaseException] | None, _error: BaseException | None, _traceback: TracebackType | None
+    ) -> None:
         if self._step is not None:
             self._step._end(lib.CONVOY_DISCARDED)
         saved = self._manager.close()

@@ -63,7 +63,9 @@ class _Streamed:
 class _Batches(Dataset[Any]):
     """What PyTorch's workers see: a data set whose items are whole batches."""
 
-    def __init__(self, source: _Indexed | _Streamed, collate: Callable[[list[Any]], Any], rank: int, ranks: int) -> None:
+    def __init__(
+        self, source: _Indexed | _Streamed, collate: Callable[[list[Any]], Any], rank: int, ranks: int
+    ) -> None:
         self._source, self._collate, self._rank, self._ranks = source, collate, rank, ranks
 
     def _share(self, items: list[Any]) -> list[Any]:
@@ -101,7 +103,16 @@ class Loader:
         # Each worker would read all of a stream, or else a part of it that depends on their number.
         workers = min(options.pop("num_workers"), 1) if streamed else options.pop("num_workers")
         self._expected, self._depth = expected, workers * (options.get("prefetch_factor") or 2)
-        self._make = lambda: iter(DataLoader(self._batches, None, sampler=self._requests(), num_workers=workers, collate_fn=_unchanged, **options))
+        self._make = lambda: iter(
+            DataLoader(
+                self._batches,
+                None,
+                sampler=self._requests(),
+                num_workers=workers,
+                collate_fn=_unchanged,
+                **options,
+            )
+        )
         self._arrivals: Iterator[tuple[int, Any]] | None = None
         self._wanted: list[int] = []
         self._requested: list[int] = []
@@ -139,7 +150,9 @@ class Loader:
         return self._arrived.pop(batch)
 
     def __iter__(self) -> Iterator[Any]:
-        raise TypeError("a loader is indexed by the step's batches: `for batch in step.batches: data = loader[batch]`")
+        raise TypeError(
+            "a loader is indexed by the step's batches: `for batch in step.batches: data = loader[batch]`"
+        )
 
     def close(self) -> None:
         """Ends the workers. They start again if another batch is asked for."""

@@ -25,7 +25,9 @@ class Replica:
 def unwrap(model: nn.Module) -> nn.Module:
     """So that the state has the same names with and without torch.compile or DDP."""
     while True:
-        inner = model.module if isinstance(model, DistributedDataParallel) else getattr(model, "_orig_mod", None)
+        inner = (
+            model.module if isinstance(model, DistributedDataParallel) else getattr(model, "_orig_mod", None)
+        )
         if not isinstance(inner, nn.Module):
             return model
         model = inner
@@ -58,6 +60,8 @@ def find_replica(model: nn.Module, group: dist.ProcessGroup | None, name: str | 
             " remove the wrapper, since Convoy averages the gradients, or keep it to the ranks of one replica"
         )
     if len(named) > 1:
-        raise ConvoyError(f"the ranks of one process group are named {', '.join(named)}; pass this replica's as `group`")
+        raise ConvoyError(
+            f"the ranks of one process group are named {', '.join(named)}; pass this replica's as `group`"
+        )
     agreed = named[0] if named else _gather_names(first_choice, group)[0] if len(inside) > 1 else None
     return Replica(agreed, dist.get_rank(group), len(inside))

@@ -27,7 +27,9 @@ def _describe(value: object) -> str:
         return "no such tensor"
     part = tensors.local(value)
     dense = torch.empty_like(part, device="meta")
-    return f"{value.dtype}{list(part.shape)}" + ("" if dense.is_contiguous() else f" with strides {dense.stride()}")
+    return f"{value.dtype}{list(part.shape)}" + (
+        "" if dense.is_contiguous() else f" with strides {dense.stride()}"
+    )
 
 
 def _check_alike(ours: dict[str, object], theirs: dict[str, object], what: str) -> None:
@@ -35,7 +37,9 @@ def _check_alike(ours: dict[str, object], theirs: dict[str, object], what: str) 
     for name in ours | theirs:
         here, there = _describe(ours.get(name)), _describe(theirs.get(name))
         if here != there:
-            raise ConvoyError(f'this replica has "{name}" of {what} as {here}, but the job has {there}', "mismatch")
+            raise ConvoyError(
+                f'this replica has "{name}" of {what} as {here}, but the job has {there}', "mismatch"
+            )
 
 
 def model_parts(model: nn.Module) -> list[Part]:
@@ -86,7 +90,10 @@ def optimizer_part(name: str, optimizer: torch.optim.Optimizer) -> Part:
 
 def extra_part(extra: MutableMapping[str, Any]) -> Part:
     def save() -> object:
-        return {name: value.state_dict() if hasattr(value, "state_dict") else value for name, value in extra.items()}
+        return {
+            name: value.state_dict() if hasattr(value, "state_dict") else value
+            for name, value in extra.items()
+        }
 
     def load(theirs: dict[str, Any]) -> None:
         for name in extra.keys() - theirs.keys():
@@ -97,7 +104,9 @@ def extra_part(extra: MutableMapping[str, Any]) -> Part:
                 ours.load_state_dict(value)
             elif isinstance(ours, Tensor) and _describe(ours) == _describe(value):
                 ours.detach().copy_(value)
-            elif isinstance(ours, list) and isinstance(value, list):  # The program may hold these by other names.
+            elif isinstance(ours, list) and isinstance(
+                value, list
+            ):  # The program may hold these by other names.
                 ours[:] = value
             elif isinstance(ours, dict | set) and type(value) is type(ours):
                 ours.clear()
@@ -139,8 +148,16 @@ class State:
             return int(lib.CONVOY_OK)
 
         callbacks = {
-            "save": manager.keep_callback("convoy_status (*)(void *, convoy_state *)", save, lib.CONVOY_FAILED),
-            "load": manager.keep_callback("convoy_status (*)(void *, const convoy_state *)", load, lib.CONVOY_FAILED),
+            "save": manager.keep_callback(
+                "convoy_status (*)(void *, convoy_state *)", save, lib.CONVOY_FAILED
+            ),
+            "load": manager.keep_callback(
+                "convoy_status (*)(void *, const convoy_state *)", load, lib.CONVOY_FAILED
+            ),
             "local": part.local,
         }
-        manager.check(lib.convoy_track_callbacks(manager.handle, part.name.encode(), ffi.new("convoy_state_callbacks *", callbacks)))
+        manager.check(
+            lib.convoy_track_callbacks(
+                manager.handle, part.name.encode(), ffi.new("convoy_state_callbacks *", callbacks)
+            )
+        )

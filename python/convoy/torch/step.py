@@ -78,7 +78,9 @@ class Step:
         """
         self._handle()
         if self._gradients.any_sent or (self._has_weight and weight is not None):
-            raise ConvoyError(LATE if self._gradients.any_sent else "a weight must come before the step's first mean")
+            raise ConvoyError(
+                LATE if self._gradients.any_sent else "a weight must come before the step's first mean"
+            )
         self._weights.append(None if weight is None else float(weight))
         if (weight is None) != (self._weights[0] is None):
             raise ConvoyError("give step.backward() a weight in all of a step's batches, or in none")
@@ -125,7 +127,9 @@ class Step:
             own = ffi.new("double[]", [self._active, *(total for _, total in self._metrics)])
             sums = ffi.new("double[]", len(own))
             manager.in_flight += [own, sums]
-            views = (ffi.new("convoy_tensor *", (numbers, len(own), lib.CONVOY_F64)) for numbers in (own, sums))
+            views = (
+                ffi.new("convoy_tensor *", (numbers, len(own), lib.CONVOY_F64)) for numbers in (own, sums)
+            )
             manager.check(lib.convoy_allreduce(handle, *views, lib.CONVOY_SUM, ffi.NULL))
         status = lib.convoy_commit(handle)
         self._end(status)
@@ -148,16 +152,27 @@ class Step:
             for future in self._futures:
                 future._settle(status)
 
-    def _issue(self, kind: int, source: Tensor | None, target: Tensor | None, reduction: Reduction = "sum", peer: int = 0) -> Future:
+    def _issue(
+        self,
+        kind: int,
+        source: Tensor | None,
+        target: Tensor | None,
+        reduction: Reduction = "sum",
+        peer: int = 0,
+    ) -> Future:
         handle = self._handle()
         if self._gradients.any_sent:
-            raise ConvoyError("gradients have begun to leave; issue collectives before the last step.backward(), or use loss.backward()")
+            raise ConvoyError(
+                "gradients have begun to leave; issue collectives before the last step.backward(), or use loss.backward()"
+            )
         if reduction not in _REDUCTIONS:
             raise ValueError(f"there is no reduction {reduction!r}; there are {', '.join(_REDUCTIONS)}")
         if reduction == "mean":
             self._settle_weight()
         views = [ffi.NULL if tensor is None else tensors.view(tensor) for tensor in (source, target)]
-        request = ffi.new("convoy_collective *", (kind, lib.CONVOY_ACROSS_REPLICAS, *views, _REDUCTIONS[reduction], peer))
+        request = ffi.new(
+            "convoy_collective *", (kind, lib.CONVOY_ACROSS_REPLICAS, *views, _REDUCTIONS[reduction], peer)
+        )
         slot = ffi.new("convoy_future **")
         self._manager.in_flight += [source, target]
         self._manager.check(lib.convoy_issue(handle, request, slot))

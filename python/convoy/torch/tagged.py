@@ -51,7 +51,10 @@ class Encoder:
         return {"tensor": described}
 
     def _pairs(self, mapping: dict[object, object], path: str) -> object:
-        return [[self.encode(key, f"{path} (a key)"), self.encode(item, f"{path}/{key}")] for key, item in mapping.items()]
+        return [
+            [self.encode(key, f"{path} (a key)"), self.encode(item, f"{path}/{key}")]
+            for key, item in mapping.items()
+        ]
 
     def encode(self, value: Any, path: str) -> object:
         kind = type(value)
@@ -71,8 +74,14 @@ class Encoder:
             return {"defaultdict": [value.default_factory.__name__, self._pairs(value, path)]}
         if kind is list or kind in _COLLECTIONS.values():
             items = [self.encode(item, f"{path}/{index}") for index, item in enumerate(value)]
-            return items if kind is list else {_TAGS[kind]: sorted(items, key=repr) if kind in (set, frozenset) else items}
-        raise TypeError(f"{path} is a {kind.__module__}.{kind.__qualname__}, which Convoy cannot send to another replica")
+            return (
+                items
+                if kind is list
+                else {_TAGS[kind]: sorted(items, key=repr) if kind in (set, frozenset) else items}
+            )
+        raise TypeError(
+            f"{path} is a {kind.__module__}.{kind.__qualname__}, which Convoy cannot send to another replica"
+        )
 
 
 def encode(value: object, name: str, sharded: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -94,7 +103,11 @@ def decode(find: Callable[[str], Tensor], sharded: Sequence[Tensor], borrow: boo
 
     def tensor(name: str, dtype: str, shape: list[int], stride: list[int], *spread: Any) -> Tensor:
         flat, kind = find(name), _dtype(dtype)
-        part = (flat if flat.dtype == kind else flat.clone().view(kind)).view(shape) if flat.numel() else torch.empty(shape, dtype=kind)
+        part = (
+            (flat if flat.dtype == kind else flat.clone().view(kind)).view(shape)
+            if flat.numel()
+            else torch.empty(shape, dtype=kind)
+        )
         if not borrow or part.stride() != tuple(stride):
             part = torch.empty_strided(shape, stride, dtype=kind).copy_(part)
         return tensors.sharded_like(sharded[spread[0]], part, *spread[1:]) if spread else part
@@ -107,7 +120,9 @@ def decode(find: Callable[[str], Tensor], sharded: Sequence[Tensor], borrow: boo
             return defaultdict(_FACTORIES[content[0]], content[1])
         if tag == "tensor":
             return tensor(*content)
-        return (_COLLECTIONS | {"float": float.fromhex, "bytes": bytes.fromhex, "dtype": _dtype})[tag](content)
+        return (_COLLECTIONS | {"float": float.fromhex, "bytes": bytes.fromhex, "dtype": _dtype})[tag](
+            content
+        )
 
     description = find(DESCRIPTION)
     text = ffi.buffer(ffi.cast("char *", description.data_ptr()), description.numel())[:]

@@ -42,7 +42,9 @@ def sharded_like(model: Any, part: Tensor, shape: Any = None, stride: Any = None
 
 def require_plain(tensor: Tensor, name: str) -> None:
     if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.is_quantized:
-        raise TypeError(f"{name} must be a dense tensor on the CPU, but it is {tensor.layout} {tensor.dtype} on {tensor.device}")
+        raise TypeError(
+            f"{name} must be a dense tensor on the CPU, but it is {tensor.layout} {tensor.dtype} on {tensor.device}"
+        )
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -57,7 +59,10 @@ def view(tensor: Tensor, name: str = "a collective's tensor") -> Any:
         kinds = ", ".join(str(dtype).removeprefix("torch.") for dtype in DTYPES)
         raise TypeError(f"{name} must be a contiguous local tensor of {kinds}")
     shape = tuple(tensor.shape) if tensor.dim() <= lib.CONVOY_MAX_DIMENSIONS else ()
-    return ffi.new("convoy_tensor *", (ffi.cast("void *", tensor.data_ptr()), tensor.numel(), DTYPES[tensor.dtype], len(shape), shape))
+    return ffi.new(
+        "convoy_tensor *",
+        (ffi.cast("void *", tensor.data_ptr()), tensor.numel(), DTYPES[tensor.dtype], len(shape), shape),
+    )
 
 
 def over(address: Any, count: int, dtype: torch.dtype) -> Tensor:

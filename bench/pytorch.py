@@ -1,0 +1,93 @@
+"""PyTorch loops, in turns with stock DDP on Gloo and with torchft at its defaults."""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+from bench.failures import gaps_ms, watch
+from bench.table import Row
+from tests.support.cluster import Cluster, Process
+
+MODELS = {
+    "compute": "1M parameters, batch 256",
+    "large": "16M parameters, batch 4",
+    "tiny": "600 tiny tensors",
+}
+
+
+def start_torchft_lighthouse(cluster: Cluster) -> str:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    cluster.spawn(
+        "torchft",
+        [Path(sys.executable).with_name("torchft_lighthouse"), "--min_replicas", 1, "--bind", address],
+    )
+    return address
+
+
+@contextlib.contextmanager
+def running(
+    cluster: Cluster, system: str, model: str, workers: int, replicas: int
+) -> Iterator[list[Process]]:
+    first = len(cluster.processes)
+    rendezvous = (
+        start_torchft_lighthouse(cluster) if system == "torchft" else cluster.folder / f"rendezvous-{first}"
+    )
+    command = [sys.executable, Path(__file__).with_name("pytorch_loop.py"), system, model, workers]
+    settings = dict(lighthouse=cluster.address, job=first, OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME="lo")
+    loops = [
+        cluster.spawn(system, [*command, place, replicas, rendezvous], **settings)
+        for place in range(replicas)
+    ]
+    try:
+        for loop in loops:
+            loop.await_commit(step=10, contributors=replicas, patience=120)
+        yield loops
+    finally:
+        for process in cluster.processes[first:]:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.popen.pid, signal.SIGKILL)
+            process.wait()
+
+
+def pytorch_step(cluster: Cluster) -> Iterator[Row]:
+    for model, description in MODELS.items():
+        times: dict[str, list[float]] = {
+            system: [] for system in ("Convoy", "DDP", "DDP with bucket views", "torchft")
+        }
+        for system in [*times] * 2:
+            with running(cluster, system, model, workers=0, replicas=2) as loops:
+                times[system] += watch(loops[0], 2)
+        for system, samples in times.items():
+            yield Row(
+                f"step, {description}: {system}",
+                samples,
+                "ms",
+                None if system == "Convoy" else median(times["Convoy"]),
+            )
+
+
+def stalls_ms(cluster: Cluster, system: str) -> Iterator[float]:
+    with running(cluster, system, "compute", workers=2, replicas=4) as loops:
+        for left in (3, 2, 1):
+            usual, since = median(watch(loops[0], 1.5)), time.monotonic()
+            loops[left].kill()
+            time.sleep(0.3)
+            loops[0].await_commit(contributors=left, patience=150)
+            first = next(
+                event for event in loops[0].commits if event["time"] > since and event["contributors"] == left
+            )
+            yield max(gaps_ms(loops[0], since, first["time"] + 1e-3)) - usual
+
+
+def pytorch_stall(cluster: Cluster) -> Iterator[Row]:
+    for system in ("Convoy", "torchft"):
+        yield Row(
+            f"stall after kill -9, with loader workers: {system}", list(stalls_ms(cluster, system)), "ms"
+        )

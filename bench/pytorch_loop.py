@@ -1,0 +1,103 @@
+"""One training loop under Convoy, stock DDP on Gloo, or torchft. It prints the time of each commit until killed.
+
+Usage: pytorch_loop.py SYSTEM MODEL LOADER_WORKERS PLACE REPLICAS RENDEZVOUS
+"""
+
+import itertools
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader
+
+import convoy.torch
+
+SYSTEM, MODEL, WORKERS, PLACE, REPLICAS = sys.argv[1], sys.argv[2], *map(int, sys.argv[3:6])
+RENDEZVOUS = sys.argv[6]
+# The width and number of layers, and the batch size.
+WIDTH, LAYERS, BATCH = {"compute": (512, 4, 256), "large": (2048, 4, 4), "tiny": (16, 300, 4)}[MODEL]
+
+torch.manual_seed(0)
+torch.set_flush_denormal(True)
+model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
+optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+data: Any = torch.randn(100_000 // WIDTH * BATCH, WIDTH)
+
+
+def stock_batches() -> Iterator[torch.Tensor]:
+    if not WORKERS:
+        return itertools.repeat(data[:BATCH])
+    sampler = (number % len(data) for number in itertools.count())
+    return iter(DataLoader(data, BATCH, sampler=sampler, num_workers=WORKERS))
+
+
+def under_convoy() -> Iterator[int]:
+    with convoy.torch.join(model, optimizer, start_replicas=REPLICAS) as job:
+        loader = job.loader(data, BATCH, num_workers=WORKERS)
+        for step in job.steps():
+            for batch in step.batches:
+                step.backward(model(loader[batch] if WORKERS else data[:BATCH]).square().mean())
+            if step.commit():
+                optimizer.step()
+                yield step.member_count
+
+
+def under_ddp(as_views: bool) -> Iterator[int]:
+    dist.init_process_group("gloo", init_method=f"file://{RENDEZVOUS}", rank=PLACE, world_size=REPLICAS)
+    wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=as_views)
+    for inputs in stock_batches():
+        optimizer.zero_grad()
+        wrapped(inputs).square().mean().backward()
+        optimizer.step()
+        yield REPLICAS
+
+
+def under_torchft() -> Iterator[int]:
+    torchft: Any = __import__("torchft")
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+
+    def load(state: dict[str, Any]) -> None:
+        model.load_state_dict(state["model"])
+        optimizer.load_state_dict(state["optimizer"])
+
+    manager = torchft.Manager(
+        pg=torchft.ProcessGroupGloo(),
+        load_state_dict=load,
+        state_dict=lambda: {"model": model.state_dict(), "optimizer": optimizer.state_dict()},
+        min_replica_size=1,
+        rank=0,
+        world_size=1,
+        store_addr="127.0.0.1",
+        store_port=store.port,
+        lighthouse_addr=f"http://{RENDEZVOUS}",
+        replica_id=f"replica_{PLACE}",
+        hostname="127.0.0.1",
+    )
+    wrapped, managed = torchft.DistributedDataParallel(manager, model), torchft.Optimizer(manager, optimizer)
+    for inputs in stock_batches():
+        before = manager.current_step()
+        managed.zero_grad()
+        wrapped(inputs).square().mean().backward()
+        managed.step()
+        if manager.current_step() > before:
+            yield manager.num_participants()
+
+
+LOOPS: dict[str, Callable[[], Iterator[int]]] = {
+    "Convoy": under_convoy,
+    "DDP": lambda: under_ddp(False),
+    "DDP with bucket views": lambda: under_ddp(True),
+    "torchft": under_torchft,
+}
+for index, contributors in enumerate(LOOPS[SYSTEM]()):
+    print(
+        json.dumps(
+            {"event": "commit", "step": index, "contributors": contributors, "time": time.monotonic()}
+        ),
+        flush=True,
+    )
