@@ -1,4 +1,4 @@
-"""One training loop under Convoy, stock DDP on Gloo, or torchft. It prints the time of each commit until killed.
+"""One training loop under Convoy, DDP on Gloo, or torchft. It prints the time of each commit until killed.
 
 Usage: pytorch_loop.py SYSTEM MODEL LOADER_WORKERS PLACE REPLICAS RENDEZVOUS
 """

@@ -3,6 +3,7 @@
 #include <convoy/convoy.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 enum { USUAL_BUCKET_BYTES = 4 * MIB, ALIGNMENT = 64, GRADIENT_ALIGNMENT = 16 };
 
@@ -95,6 +96,9 @@ convoy_status convoy_buckets_create(const convoy_tensor *gradients, size_t count
         convoy_buckets_destroy(buckets);
         return CONVOY_SYSTEM;
     }
+    /* The means are the caller's to hold, in a forked child too. */
+    madvise(buckets->means, buckets->bytes, MADV_DOFORK);
+    madvise(buckets->packed, buckets->bytes, MADV_DOFORK);
     convoy_buckets_begin(buckets);
     *created = buckets;
     return CONVOY_OK;

@@ -147,7 +147,7 @@ class Future:
         return self._manager.check(lib.convoy_future_wait(self._handle, timeout_ms))
 
     def wait(self, timeout: float | None = None) -> bool:
-        """True once the result is whole, and False if the step is lost. Raises TimeoutError after `timeout` seconds."""
+        """True once the result is whole, False if the step is lost. TimeoutError after `timeout` seconds."""
         status = self._wait(-1 if timeout is None else max(0, round(timeout * 1000)))
         if status == lib.CONVOY_PENDING:
             raise TimeoutError(f"the collective is not complete after {timeout} s")
@@ -157,7 +157,7 @@ class Future:
         return bool(self._wait(0) != lib.CONVOY_PENDING)
 
     def then(self, function: Callable[[bool], object]) -> None:
-        """Calls `function` with what `wait` returns, on a thread of the library, before the commit returns."""
+        """Calls `function` with what `wait` returns, on the library's thread, before the commit returns."""
         if self._handle is None:
             function(self.wait())
             return

@@ -28,9 +28,9 @@ static struct packet take_fields(struct input *input, const ProtobufCMessageDesc
 static void put_field(FILE *out, struct input *input, const ProtobufCFieldDescriptor *field) {
     static const char *const texts[] = {"a", "b", "c", "d", "", "%s%n", "\xff", "\n"};
     if (field->type == PROTOBUF_C_TYPE_MESSAGE || field->type == PROTOBUF_C_TYPE_STRING) {
-        const char *text = field->descriptor ? NULL : texts[take_byte(input) % LENGTH(texts)];
-        struct packet part = text ? (struct packet){(uint8_t *)strdup(text), strlen(text)}
-                                  : take_fields(input, field->descriptor);
+        const char *text = field->descriptor ? "" : texts[take_byte(input) % LENGTH(texts)];
+        struct packet part = field->descriptor ? take_fields(input, field->descriptor)
+                                               : (struct packet){(uint8_t *)strdup(text), strlen(text)};
         put_varint(out, field->id << 3 | LENGTH_PREFIXED);
         put_varint(out, part.size);
         fwrite(part.data, 1, part.size, out);

@@ -79,4 +79,8 @@ for group in (alone, None):  # Either the wrapper is wider than the group, or th
         convoy.torch.join(DistributedDataParallel(nn.Linear(1, 1)), group=group)
     except convoy.ConvoyError as error:
         print(error, file=sys.stderr)
+try:
+    convoy.torch.join(nn.Linear(1, 1), replica="both")
+except convoy.ConvoyError as error:
+    print(error, file=sys.stderr)
 dist.destroy_process_group()

@@ -114,7 +114,7 @@ def test_weights_make_the_mean_one_over_tokens_and_metrics_are_averaged(replicas
 
 
 def test_an_unused_parameter_does_not_end_the_overlap():
-    """The unused layer's bucket is the first to leave. The last layer's mean must arrive before the pass ends."""
+    """The unused layer's bucket is the first to leave. A later one must arrive before the pass ends."""
     model = Net()
     with convoy.torch.join(model, **SMALL_BUCKETS) as job:
         for step in job.steps(1):

@@ -71,7 +71,7 @@ def test_the_wheel_carries_all_it_needs_and_trains_through_kills(tmp_path, light
     shutil.copy(ROOT / "examples/pytorch/fashion.py", tmp_path)
     shutil.copy(ROOT / "examples/pytorch/train_ddp.py", tmp_path / "train.py")
     with subprocess.Popen(
-        "convoy run --replicas 3 --kill-every 1 -- python train.py 1000000".split(),
+        ["convoy", "run", "--replicas=3", "--kill-every=1", "--", "python", "train.py", "1000000"],
         cwd=tmp_path,
         env=variables,
         stdout=subprocess.DEVNULL,

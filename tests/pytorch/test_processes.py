@@ -37,7 +37,7 @@ def run(*command, **settings):
 
 
 def test_weights_and_buffers_match_stock_ddp(cluster, tmp_path):
-    """With accumulation and clipping throughout. TEST_COMPILER=inductor takes the real compiler, which is slow."""
+    """With accumulation and clipping throughout. TEST_COMPILER=inductor takes the real, slow compiler."""
     settings = dict(lighthouse=cluster.address, start_replicas=2, OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME="lo")
     command = [tmp_path / "rendezvous", os.environ.get("TEST_COMPILER", "aot_eager")]
     pair = [
@@ -53,6 +53,7 @@ def test_weights_and_buffers_match_stock_ddp(cluster, tmp_path):
         assert max(distances["f32"], distances["compiled"], distances["mixed"]) < 1e-6
         assert distances["bf16"] <= 2**-7
         assert process.log.count("spans several replicas") == 2
+        assert "nothing ties their models together" in process.log
 
 
 def test_schedule_weights_and_moments_are_equal_after_a_join_a_discard_and_a_kill(cluster):

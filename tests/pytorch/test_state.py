@@ -125,7 +125,7 @@ def test_a_resumed_run_is_bit_equal_to_an_unbroken_one(tmp_path, recipe):
     [
         (
             lambda: nn.Conv2d(2, 4, 2),
-            r'"weight" of the model as torch.float32\[4, 2, 2, 2\], but the job has torch.float32\[3, 2, 2, 2\]',
+            r'"weight" of the model as \S+32\[4, 2, 2, 2\], but the job has \S+32\[3, 2, 2, 2\]',
         ),
         (lambda: nn.Conv2d(2, 3, 2, bias=False), '"bias" of the model as no such tensor'),
         (lambda: nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last), "with strides"),

@@ -62,6 +62,7 @@ def check_sharded_gradients():
 
 
 with convoy.torch.join(model, optimizer, scheduler) as job:
+    assert len(job._state._parts[0].save()) == len(list(model.parameters()))  # So the audit sees them all.
     signal.signal(signal.SIGTERM, lambda *_: job.leave())
     loader = job.loader(data, batch_size=10, num_workers=2 * ("workers" in words))
     for step in job.steps():

@@ -205,7 +205,8 @@ def test_a_full_disk_is_reported_and_training_goes_on(cluster, store):
         pytest.skip("a small file system needs root")
     store.mkdir()
     script = """mount -t tmpfs -o size=1500k none "$CONVOY_CHECKPOINT_DIR"
-                "$0"/worker ballast=1000000 steps=10; "$0"/worker ballast=1000000 steps=45; echo "status $?" >&2
+                "$0"/worker ballast=1000000 steps=10
+                "$0"/worker ballast=1000000 steps=45; echo "status $?" >&2
                 "$0"/convoy checkpoint verify --json"""
     process = cluster.spawn("full", ["unshare", "--mount", "sh", "-c", script, BIN], **cluster.settings)
     assert process.wait() == 0
@@ -218,7 +219,7 @@ def test_a_full_disk_is_reported_and_training_goes_on(cluster, store):
 @pytest.mark.unsanitized
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_hundred_kills_of_the_whole_job_in_the_middle_of_saves(cluster, store, ranks):
-    """Each start must be from a checkpoint that is whole, and no older than any that was reported as saved."""
+    """Each start must be from a whole checkpoint, no older than any that was reported as saved."""
     cluster.settings |= {
         "checkpoint_every": 1,
         "checkpoint_keep": 1,
@@ -262,10 +263,8 @@ def test_python_reads_a_checkpoint_and_the_commands_describe_it(cluster, store):
     assert listing(cluster, store) == [(30, "complete"), (20, "complete"), (10, "complete")]
     assert listing(cluster, min(store.iterdir()), "verify") == [(10, "verified")]
     shown = cluster.convoy("checkpoint", "show", checkpoint_dir=store).stdout
-    assert shown.split() == [
-        newest.name,
-        *"complete 30 batches 0.0 MiB adam/first f32[1000] ballast u8[16384] model i64[2]".split(),
-    ]
+    tensors = "adam/first f32[1000] ballast u8[16384] model i64[2]"
+    assert " ".join(shown.split()) == f"{newest.name} complete 30 batches 0.0 MiB {tensors}"
     assert (
         "cannot list the checkpoint folder"
         in cluster.convoy("checkpoint", "list", str(store / "none")).stderr

@@ -131,6 +131,40 @@ static void a_discarded_step_comes_again_unchanged(void **state) {
     run_job("veto", veto_then_commit);
 }
 
+/* Each member adds its gradients in another order, and leaves out the one whose number it has. */
+static void use_buckets(convoy_manager *manager, const convoy_step *step) {
+    enum { COUNT = 7, UNUSED = 5 };
+    static const convoy_tensor shapes[COUNT] = {{NULL, 3},  {NULL, 1000}, {NULL, 0}, {NULL, 7, CONVOY_I32},
+                                                {NULL, 60}, {NULL, 900},  {NULL, 5}};
+    float gradient[1000];
+    int32_t integers[7] = {[6] = 30};
+    for (size_t i = 0; i < LENGTH(gradient); i++)
+        gradient[i] = 6;
+    convoy_buckets *buckets = NULL;
+    convoy_bucket_options options = {sizeof options, 1024, .in_place = step->member == 1};
+    CHECK(!convoy_buckets_create(shapes, COUNT, &options, &buckets) && convoy_buckets_count(buckets) == 4);
+    convoy_buckets_begin(buckets);
+    for (size_t turn = 0; turn < COUNT; turn++) {
+        size_t i = (turn * (2 + step->member)) % COUNT;
+        if (i != UNUSED && i != step->member)
+            CHECK(!convoy_buckets_add(buckets, manager, i, i == 3 ? (void *)integers : gradient));
+    }
+    CHECK(!convoy_buckets_finish(buckets, manager, NULL) && !convoy_commit(manager));
+    for (size_t i = 0; i < COUNT; i++) {
+        const float *mean = convoy_buckets_mean(buckets, i);
+        CHECK(convoy_buckets_used(buckets)[i] == (i != UNUSED));
+        for (size_t j = 0; i != 3 && j < shapes[i].count; j++)
+            CHECK(mean[j] == (i == UNUSED ? 0.0F : i < REPLICAS ? 4.0F : 6.0F));
+    }
+    CHECK(((const int32_t *)convoy_buckets_mean(buckets, 3))[6] == 30);
+    convoy_buckets_destroy(buckets);
+}
+
+static void buckets_leave_in_one_order_however_they_fill(void **state) {
+    (void)state;
+    run_job("buckets", use_buckets);
+}
+
 static void send_malformed(struct rpc_loop *loop, const char *bytes, size_t size, const char *expected) {
     rpc_send(rpc_connect(loop, &listening), (struct packet){memcpy(malloc(size + 1), bytes, size), size});
     struct rpc_event event = rpc_next(loop, clock_ms() + 30000);
@@ -239,6 +273,7 @@ int main(void) {
         cmocka_unit_test(a_mean_is_divided_before_any_wait_poll_or_continuation_sees_it),
         cmocka_unit_test(every_collective_works_through_a_manager),
         cmocka_unit_test(a_discarded_step_comes_again_unchanged),
+        cmocka_unit_test(buckets_leave_in_one_order_however_they_fill),
         cmocka_unit_test(a_malformed_message_is_answered_with_its_fault),
         cmocka_unit_test(misuse_ends_the_loop_with_a_message),
         cmocka_unit_test(the_hash_leaves_out_local_state),

@@ -1,4 +1,4 @@
-"""Gives every replica the leader's buffers, such as BatchNorm's statistics, as DDP gives every rank the first's."""
+"""Gives every replica the leader's buffers, such as BatchNorm's statistics, as DDP does with rank 0's."""
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +11,8 @@ _ALIGNMENT = 16
 
 
 class Buffers:
-    """A broadcast could not be replayed, so this is a sum to which only the leader adds. The first byte tells
-    whether the leader was among those who committed. If it was not, the step leaves the buffers as they were."""
+    """A broadcast could not be replayed, so this is a sum to which only the leader adds. The first byte
+    tells whether the leader lasted to the commit. If not, the step leaves the buffers as they were."""
 
     def __init__(self, manager: Manager, model: nn.Module) -> None:
         self._manager = manager

@@ -14,13 +14,14 @@ from convoy.manager import Manager
 from convoy.torch import tensors
 
 LATE = (
-    "a gradient changed after its bucket had left. In a step's last batch, step.backward() must be the last thing"
-    " to touch gradients before the commit: use loss.backward() for earlier passes, and clip after the commit"
+    "a gradient changed after its bucket had left. In a step's last batch, step.backward() must be the"
+    " last thing to touch gradients before the commit: use loss.backward() for earlier passes, and clip"
+    " after the commit"
 )
 
 
 def _reached_by(loss: Tensor) -> set[int] | None:
-    """The ids of the tensors whose gradients a backward pass will add to, each once. None if there is no telling."""
+    """The ids of the tensors whose gradients a backward pass will add to. None if there is no telling."""
     reached, seen = set(), {loss.grad_fn}
     nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
     for node in nodes:
@@ -106,7 +107,7 @@ class Gradients:
             parameter.grad = mean
 
     def _address(self, index: int, gradient: Any) -> int:
-        """Where the library can read a gradient until the commit, laid out as its mean. 0 if it was not used."""
+        """Where the library can read a gradient until the commit, laid out as its mean. 0 if unused."""
         if gradient is None:
             return 0
         if (
@@ -124,7 +125,8 @@ class Gradients:
             )
         if gradient.layout is not torch.strided or gradient.dtype is not self._means[index].dtype:
             raise TypeError(
-                f"the gradient of {self._names[index]} must be dense and of its type, but it is {gradient.layout} {gradient.dtype}"
+                f"the gradient of {self._names[index]} must be dense and of its type,"
+                f" but it is {gradient.layout} {gradient.dtype}"
             )
         if gradient.stride() != self._strides[index]:
             gradient = torch.empty_like(tensors.local(self._means[index])).copy_(gradient)

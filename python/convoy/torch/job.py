@@ -146,11 +146,12 @@ class Job:
         split: bool = True,
         **options: Any,
     ) -> Loader:
-        """Maps batch numbers to data. Each rank gets `batch_size` samples: its own part, or unless `split`, the same.
+        """Maps batch numbers to data.
 
+        Each rank gets `batch_size` samples: its own, or the same unless `split`.
         Other options, such as `prefetch_factor` and `worker_init_fn`, go to PyTorch's DataLoader.
         """
-        share = (self._replica.rank, self._replica.ranks or 1) if split else (0, 1)
+        share = (self._replica.rank, self._replica.ranks) if split else (0, 1)
         options["num_workers"] = num_workers
         self._loaders.append(
             Loader(dataset, batch_size, shuffle, seed, collate_fn, share, self._expected_batches, options)

@@ -30,7 +30,7 @@ class _Indexed:
 
 
 class _Streamed:
-    """Batch n is the n-th run of items. The stream starts again at its end, and to go further back than is kept."""
+    """Batch n is the n-th run of items. The stream starts again at its end, or to go far back."""
 
     def __init__(self, dataset: Any, batch_size: int) -> None:
         self._dataset, self._batch_size = dataset, batch_size

@@ -19,7 +19,7 @@ _NAME_BYTES = 256
 class Replica:
     name: str | None = None
     rank: int = 0
-    ranks: int = 0  # 0 leaves both to the library, which reads the launcher's variables.
+    ranks: int = 1
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -62,6 +62,12 @@ def find_replica(model: nn.Module, group: dist.ProcessGroup | None, name: str | 
     if len(named) > 1:
         raise ConvoyError(
             f"the ranks of one process group are named {', '.join(named)}; pass this replica's as `group`"
+        )
+    if group is None and len(inside) > 1 and not spans:
+        raise ConvoyError(
+            f"the {len(inside)} ranks of torch.distributed would form one replica, but nothing ties their"
+            " models together. For a replica per process, do not call init_process_group; otherwise wrap the"
+            " model in FSDP2 or DDP, or pass `group` if you connect the ranks yourself"
         )
     agreed = named[0] if named else _gather_names(first_choice, group)[0] if len(inside) > 1 else None
     return Replica(agreed, dist.get_rank(group), len(inside))

@@ -57,7 +57,7 @@ class Step:
         self._leads = bool(native.is_leader)
         self.is_leader = self._leads and self.rank == 0
         self._first_batch = self.batches[0] if self.batches else None
-        self._active = self._backwards_left = len(self.batches)
+        self._active, self._backwards_left = set(self.batches), len(self.batches)
         self._weights: list[float | None] = []
         self._has_weight = self._over = False
         self._metrics: list[tuple[Mean, float]] = []
@@ -72,9 +72,10 @@ class Step:
         return self._manager.handle
 
     def backward(self, loss: Tensor, weight: SupportsFloat | None = None) -> None:
-        """`loss.backward()`, which in the last batch also sends gradients as they become ready. Call it once a batch.
+        """`loss.backward()`, which in the last batch also sends gradients as they become ready.
 
-        With `weight`, the loss is a mean over that many samples or tokens, and the step's mean is over all of them.
+        Call it once a batch. With `weight`, the loss is a mean over that many samples or tokens, and the
+        step's mean is over all of them.
         """
         self._handle()
         if self._gradients.any_sent or (self._has_weight and weight is not None):
@@ -98,7 +99,7 @@ class Step:
         self._has_weight = True
 
     def mean(self, total: SupportsFloat) -> Mean:
-        """Averages a metric over the step's batches. Pass its sum over this replica's, which is 0 if it has none.
+        """Averages a metric over the step's batches. Pass its sum over this replica's: 0 if it has none.
 
         Every replica must call it equally often, so call it outside the loop over the batches.
         """
@@ -107,10 +108,10 @@ class Step:
         return self._metrics[-1][0]
 
     def skip(self, batch: int) -> None:
-        """Gives up one of `batches`, in place of its backward pass. It counts as used, but not in any mean."""
+        """Gives up one of `batches`, in place of its backward pass. It is used up, but is in no mean."""
         self._manager.check(lib.convoy_skip_batch(self._handle(), batch))
-        self._active -= 1
-        self._backwards_left -= 1
+        self._backwards_left -= batch in self._active
+        self._active.discard(batch)
 
     def veto(self, reason: str) -> None:
         """Makes every replica discard this step."""
@@ -124,7 +125,7 @@ class Step:
         if self._buffers:
             self._buffers.finish(self._leads)
         if self._metrics:
-            own = ffi.new("double[]", [self._active, *(total for _, total in self._metrics)])
+            own = ffi.new("double[]", [len(self._active), *(total for _, total in self._metrics)])
             sums = ffi.new("double[]", len(own))
             manager.in_flight += [own, sums]
             views = (
@@ -163,7 +164,8 @@ class Step:
         handle = self._handle()
         if self._gradients.any_sent:
             raise ConvoyError(
-                "gradients have begun to leave; issue collectives before the last step.backward(), or use loss.backward()"
+                "gradients have begun to leave; issue collectives before the last step.backward(),"
+                " or use loss.backward()"
             )
         if reduction not in _REDUCTIONS:
             raise ValueError(f"there is no reduction {reduction!r}; there are {', '.join(_REDUCTIONS)}")

@@ -1,7 +1,7 @@
 """State dicts as JSON and a list of named tensors. Nothing is pickled, and every type comes back as it was.
 
-Plain JSON would turn integer keys into strings and tuples into lists. So only None, booleans, integers, strings
-and lists stand for themselves, and anything else is an object whose one key is a tag.
+Plain JSON would turn integer keys into strings and tuples into lists. So only None, booleans, integers,
+strings and lists stand for themselves, and anything else is an object whose one key is a tag.
 """
 
 import json

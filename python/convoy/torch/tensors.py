@@ -43,7 +43,8 @@ def sharded_like(model: Any, part: Tensor, shape: Any = None, stride: Any = None
 def require_plain(tensor: Tensor, name: str) -> None:
     if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.is_quantized:
         raise TypeError(
-            f"{name} must be a dense tensor on the CPU, but it is {tensor.layout} {tensor.dtype} on {tensor.device}"
+            f"{name} must be a dense tensor on the CPU,"
+            f" but it is {tensor.layout} {tensor.dtype} on {tensor.device}"
         )
 
 
