@@ -37,7 +37,7 @@ def running(
 ) -> Iterator[list[Process]]:
     first = len(cluster.processes)
     rendezvous = (
-        start_torchft_lighthouse(cluster) if system == "torchft" else cluster.folder / f"rendezvous-{first}"
+        start_torchft_lighthouse(cluster) if "torchft" in system else cluster.folder / f"rendezvous-{first}"
     )
     command = [sys.executable, Path(__file__).with_name("pytorch_loop.py"), system, model, workers]
     settings = dict(lighthouse=cluster.address, job=first, OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME="lo")
@@ -50,6 +50,8 @@ def running(
             loop.await_commit(step=10, contributors=replicas, patience=120)
         yield loops
     finally:
+        for loop in loops:  # Or DDP would abort on seeing its peer go.
+            loop.signal(signal.SIGSTOP)
         for process in cluster.processes[first:]:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.popen.pid, signal.SIGKILL)
@@ -87,7 +89,7 @@ def stalls_ms(cluster: Cluster, system: str) -> Iterator[float]:
 
 
 def pytorch_stall(cluster: Cluster) -> Iterator[Row]:
-    for system in ("Convoy", "torchft"):
+    for system in ("Convoy", "torchft, no wrapper"):
         yield Row(
             f"stall after kill -9, with loader workers: {system}", list(stalls_ms(cluster, system)), "ms"
         )

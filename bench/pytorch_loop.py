@@ -57,9 +57,10 @@ def under_ddp(as_views: bool) -> Iterator[int]:
         yield REPLICAS
 
 
-def under_torchft() -> Iterator[int]:
+def under_torchft(with_wrapper: bool) -> Iterator[int]:
     torchft: Any = __import__("torchft")
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    distributed: Any = dist
+    store = distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
 
     def load(state: dict[str, Any]) -> None:
         model.load_state_dict(state["model"])
@@ -78,11 +79,15 @@ def under_torchft() -> Iterator[int]:
         replica_id=f"replica_{PLACE}",
         hostname="127.0.0.1",
     )
-    wrapped, managed = torchft.DistributedDataParallel(manager, model), torchft.Optimizer(manager, optimizer)
+    wrapped = torchft.DistributedDataParallel(manager, model) if with_wrapper else model
+    managed = torchft.Optimizer(manager, optimizer)
     for inputs in stock_batches():
         before = manager.current_step()
         managed.zero_grad()
         wrapped(inputs).square().mean().backward()
+        if not with_wrapper:
+            for work in [manager.allreduce(parameter.grad) for parameter in model.parameters()]:
+                work.wait()
         managed.step()
         if manager.current_step() > before:
             yield manager.num_participants()
@@ -92,7 +97,9 @@ LOOPS: dict[str, Callable[[], Iterator[int]]] = {
     "Convoy": under_convoy,
     "DDP": lambda: under_ddp(False),
     "DDP with bucket views": lambda: under_ddp(True),
-    "torchft": under_torchft,
+    "torchft": lambda: under_torchft(True),
+    # The wrapper of torchft 0.2.0 fails an assertion when a peer dies, so stalls are measured without it.
+    "torchft, no wrapper": lambda: under_torchft(False),
 }
 for index, contributors in enumerate(LOOPS[SYSTEM]()):
     print(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from statistics import median
 
-HEADING = f"{'':58}{'median':>14}{'range':>20}{'beside':>15}{'ratio':>8}"
+HEADING = f"{'':62}{'median':>14}{'range':>20}{'beside':>15}{'ratio':>8}"
 
 
 @dataclass
@@ -17,4 +17,4 @@ class Row:
         middle = median(self.samples)
         spread = f"{min(self.samples):.4g} to {max(self.samples):.4g}" if len(self.samples) > 1 else ""
         beside = f"{self.bare:>15.4g}{middle / self.bare:>8.2f}" if self.bare else ""
-        return f"{self.name:58}{middle:>10.4g} {self.unit:3}{spread:>20}{beside}".rstrip()
+        return f"{self.name:62}{middle:>10.4g} {self.unit:3}{spread:>20}{beside}".rstrip()

@@ -60,6 +60,9 @@ class Gradients:
         self._overlapping = False
         self._blank_versions: list[int] = []
         self._sent: dict[int, tuple[Tensor | None, int]] = {}  # What had left, and its version then.
+        # The last step's. Each is freed as its successor arrives, so the allocator hands its memory to the
+        # next. Freed all at once they go back to the system, and faulting them in again is slow.
+        self._stale: dict[int, tuple[Tensor | None, int]] = {}
 
     def _create(self, parts: Sequence[Tensor], bucket_bytes: int) -> Any:
         for name, part in zip(self._names, parts, strict=True):
@@ -97,7 +100,7 @@ class Gradients:
 
     def begin(self) -> None:
         lib.convoy_buckets_begin(self._buckets)
-        self._sent = {}
+        self._stale, self._sent = self._sent, {}
         self._manager.in_flight.append(self._buckets)
         if not self._in_place or self._any_sharded:
             self.clear()
@@ -138,6 +141,7 @@ class Gradients:
             return
         if index in self._sent:
             raise ConvoyError(f"{self._names[index]}: {LATE}")
+        self._stale.pop(index, None)
         gradient = parameter.grad
         self._sent[index] = (gradient, 0 if gradient is None else gradient._version)
         address = ffi.cast("void *", self._address(index, gradient))
@@ -165,6 +169,7 @@ class Gradients:
             self._overlapping = False
 
     def finish(self) -> None:
+        self._stale.clear()
         gradients = [parameter.grad for parameter in self._parameters]
         for index, (sent, version) in self._sent.items():
             if gradients[index] is not sent or (sent is not None and sent._version != version):

@@ -103,7 +103,7 @@ class Loader:
         # Each worker would read all of a stream, or else a part of it that depends on their number.
         workers = min(options.pop("num_workers"), 1) if streamed else options.pop("num_workers")
         self._expected, self._depth = expected, workers * (options.get("prefetch_factor") or 2)
-        self._make = lambda: iter(
+        self._make: Callable[[], Iterator[Any]] = lambda: iter(
             DataLoader(
                 self._batches,
                 None,
