@@ -1,4 +1,4 @@
-"""PyTorch loops, in turns with stock DDP on Gloo and with torchft at its defaults."""
+"""PyTorch loops, in turns with stock DDP on Gloo and with torchft."""
 
 import contextlib
 import os

@@ -8,6 +8,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -67,7 +68,8 @@ def under_torchft(with_wrapper: bool) -> Iterator[int]:
         optimizer.load_state_dict(state["optimizer"])
 
     manager = torchft.Manager(
-        pg=torchft.ProcessGroupGloo(),
+        # At its default of 60 s, a survivor that waits in Gloo outlasts the others' patience, and they exit.
+        pg=torchft.ProcessGroupGloo(timeout=timedelta(seconds=5)),
         load_state_dict=load,
         state_dict=lambda: {"model": model.state_dict(), "optimizer": optimizer.state_dict()},
         min_replica_size=1,
