@@ -28,8 +28,6 @@ convoy_status tensor_check(const convoy_tensor *tensor, const char *what, struct
         return fail(error, CONVOY_INVALID, "%s has the unknown type %d", what, (int)tensor->dtype);
     if (tensor->count > (UINT64_C(1) << 48))
         return fail(error, CONVOY_INVALID, "%s has %zu elements; the limit is 2^48", what, tensor->count);
-    if ((uintptr_t)tensor->data % dtype_size(tensor->dtype))
-        return fail(error, CONVOY_INVALID, "%s is not aligned for %s", what, dtype_name(tensor->dtype));
     if (tensor->dimensions > CONVOY_MAX_DIMENSIONS)
         return fail(error, CONVOY_INVALID, "%s has %u dimensions; the limit is %d", what, tensor->dimensions,
                     CONVOY_MAX_DIMENSIONS);

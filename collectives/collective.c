@@ -81,6 +81,9 @@ convoy_status collective_prepare(struct collective *collective, const convoy_col
         tensor_check(output, "a collective's output", error) ||
         check_sizes(kind, input, output, size, &count, error))
         return error->status;
+    if (((uintptr_t)input->data | (uintptr_t)output->data) % dtype_size(input->dtype))
+        return fail(error, CONVOY_INVALID, "the buffers of this %s are not aligned for %s", kind_name(kind),
+                    dtype_name(input->dtype));
     *collective = (struct collective){
         .signature = {.count = count,
                       .root = kind == CONVOY_BROADCAST ? request->peer : 0,

@@ -51,7 +51,7 @@ typedef enum convoy_dtype {
 
 /* A view of contiguous memory that the caller owns. Calls copy the view, never the data. */
 typedef struct convoy_tensor {
-    void *data;   /* Aligned to the size of an element. */
+    void *data;   /* For a collective, aligned to the size of an element. */
     size_t count; /* Elements, not bytes. */
     convoy_dtype dtype;
     uint32_t dimensions; /* Optional: 0 means a flat array. Otherwise `shape` multiplies to `count`. */

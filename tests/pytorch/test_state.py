@@ -141,3 +141,16 @@ def test_another_model_is_refused_and_the_job_goes_on(replicas, other, message):
             return [step.commit() for step in job.steps(2)]
 
     assert replicas(2, train) == [[True, True], None]
+
+
+def test_weights_that_are_mapped_from_a_file_need_not_be_aligned(replicas):
+    def train(place, **options):
+        model = nn.Linear(5, 1, bias=False)
+        model.weight.data = (
+            torch.frombuffer(bytearray(21), dtype=torch.float32, offset=1).fill_(place + 1).view(1, 5)
+        )
+        with convoy.torch.join(model, **options) as job:
+            assert all(step.commit() for step in job.steps(2))
+        return model.weight.tolist()
+
+    assert replicas(2, train) == [[[1] * 5]] * 2

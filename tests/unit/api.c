@@ -230,6 +230,7 @@ static void misuse_ends_the_loop_with_a_message(void **state) {
     EXPECT_INVALID(true, convoy_allreduce(m, F32(data, 1), F32(data + 1, 3), CONVOY_SUM, NULL),
                    "f32[1] into f32[3]");
     EXPECT_INVALID(true, convoy_allreduce(m, NULL, F32(data, 1), CONVOY_SUM, NULL), "has no data");
+    EXPECT_INVALID(true, convoy_broadcast(m, F32((char *)data + 1, 1), 0, NULL), "not aligned for f32");
     EXPECT_INVALID(true, convoy_set_weight(m, -1), "not negative");
     EXPECT_INVALID(
         true, (convoy_allreduce(m, F32(data, 1), F32(data, 1), CONVOY_MEAN, NULL), convoy_set_weight(m, 1)),
