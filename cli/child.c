@@ -1,8 +1,11 @@
 #include "cli/child.h"
 
 #include "base/alloc.h"
+#include "base/secret.h"
+#include "cli/sweep.h"
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
@@ -13,6 +16,7 @@
 
 enum { READ_BYTES = 64 * KIB, LINE_LIMIT = 1 * MIB, LAST_READS = 64 };
 
+static char launch_mark[MARK_SIZE / 2]; /* How the marks of all our children begin. */
 static int guardian = -1; /* Hears the id of each group that starts, and its negative when it is gone. */
 
 static _Noreturn void guard(int news) {
@@ -27,10 +31,15 @@ static _Noreturn void guard(int news) {
     }
     while (count > 0)
         kill(-groups[--count], SIGKILL);
+    sweep(launch_mark);
     _exit(0);
 }
 
 convoy_status guardian_start(struct error *error) {
+    uint64_t id = 0;
+    if (random_fill(&id, sizeof id, error))
+        return error->status;
+    text_format(launch_mark, sizeof launch_mark, "CONVOY_RUN_%016" PRIx64 "=", id);
     int ends[2];
     pid_t pid = pipe2(ends, O_CLOEXEC) ? -1 : fork();
     if (pid < 0)
@@ -94,7 +103,10 @@ static int spawn(pid_t *pid, char **command, char **environment, int output, int
 convoy_status child_start(struct child *child, char **command, char **own, char **common,
                           struct error *error) {
     int pipes[2][2] = {{-1, -1}, {-1, -1}};
-    char **environment = merge_environments((char **[]){own, common, environ}, 3);
+    static uint64_t serial;
+    text_format(child->mark, sizeof child->mark, "%s%016" PRIx64, launch_mark, serial++);
+    char **environment =
+        merge_environments((char **[]){(char *[]){child->mark, NULL}, own, common, environ}, 4);
     int code = !environment || pipe2(pipes[0], O_CLOEXEC) || pipe2(pipes[1], O_CLOEXEC)
                    ? errno
                    : spawn(&child->pid, command, environment, pipes[0][1], pipes[1][1]);
@@ -177,6 +189,7 @@ bool child_reap(struct child *child, int *status) {
     if (!child->pid || waitid(P_PID, (id_t)child->pid, &info, WEXITED | WNOHANG | WNOWAIT) || !info.si_pid)
         return false;
     child_signal(child, SIGKILL);
+    sweep(child->mark);
     tell_guardian(-child->pid);
     waitpid(child->pid, status, 0);
     child->pid = 0;

@@ -5,6 +5,8 @@
 #include "base/error.h"
 #include <sys/types.h>
 
+enum { MARK_SIZE = 64 };
+
 struct relay {
     int from; /* -1 once closed. */
     char *line;
@@ -14,7 +16,8 @@ struct relay {
 /* Each leads a process group, so that signals reach what it starts in turn. */
 struct child {
     char label[NAME_SIZE + 16];
-    pid_t pid; /* 0 if it is not running. */
+    char mark[MARK_SIZE]; /* A variable that it and its descendants alone have. */
+    pid_t pid;            /* 0 if it is not running. */
     struct relay relays[2];
 };
 

@@ -117,11 +117,12 @@ def test_sigterm_is_passed_on_and_shows_in_the_exit_status(cluster):
 
 @pytest.mark.parametrize("victim", ["launcher", "replica"])
 def test_nothing_is_orphaned(cluster, victim):
-    script = "sleep 600 & echo pids $$ $! >&2; wait"
+    """One grandchild drops its environment, and another its process group, as torchrun's workers do."""
+    script = "env -i sleep 600 & setsid sh -c 'echo pids $PPID $0 $$ >&2; exec sleep 600' $! & wait"
     launcher = cluster.spawn(
         "run", [CONVOY, "run", "--replicas", 1, "--max-restarts", 0, "--", "sh", "-c", script]
     )
-    pids = [int(pid) for pid in launcher.await_log(r"pids (\d+) (\d+)\n").groups()]
+    pids = [int(pid) for pid in launcher.await_log(r"pids (\d+) (\d+) (\d+)\n").groups()]
     os.kill(launcher.popen.pid if victim == "launcher" else pids[0], signal.SIGKILL)
     assert launcher.wait() != 0
     wait_until(lambda: not any(map(is_running, pids)), "the children to end")
