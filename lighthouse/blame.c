@@ -18,7 +18,7 @@ void bar(struct replica *replica, const char *why) {
 void blame_failed_heals(struct job *job) {
     FOR_EACH_MEMBER(job, replica) {
         const Wire__Report *report = replica_cause(replica, WIRE__CAUSE__CAUSE_HEAL);
-        if (!report || !job->quorum || report->quorum != job->quorum)
+        if (!report || !job->quorum)
             continue;
         /* The first failure is put down to the source, and another is tried at once. */
         if (replica->failed_source)

@@ -29,7 +29,9 @@ struct saver {
     bool wanted; /* Whatever the schedule says. */
     bool final_failed, told_slow;
     uint64_t last_ms;
-    struct tag saved; /* The last that this process has written its shard of. */
+    uint64_t proposed_step;  /* Due by step, in a vote whose result has not come; or 0. */
+    uint64_t pending_writer; /* The member whose save is not known to have ended; or 0. */
+    struct tag saved;        /* The last that this process has written its shard of. */
 
     /* The write in progress. */
     struct snapshot *snapshot;
@@ -159,7 +161,7 @@ void audit_take_result(convoy_manager *manager, const uint8_t flags[VOTE_FLAGS])
 
 /* save.c: when checkpoints are written, and by whom. Those that wait or copy let go of the lock meanwhile. */
 
-void save_propose(const convoy_manager *manager, uint8_t flags[VOTE_FLAGS]);
+void save_propose(convoy_manager *manager, uint8_t flags[VOTE_FLAGS]);
 void save_take_result(convoy_manager *manager, const uint8_t flags[VOTE_FLAGS]);
 void save_if_due(convoy_manager *manager);
 /* Before the vote that ends the run, and again when the loop ends. It returns once the checkpoint is on disk.

@@ -10,24 +10,42 @@ static bool is_writer(const struct step_core *core) {
     return core->quorum->self + 1 == core->quorum->n_members;
 }
 
-void save_propose(const convoy_manager *manager, uint8_t flags[VOTE_FLAGS]) {
+/* A save is lost with its writer, and is never begun if its step commits by a verdict. */
+static void make_up_for_failures(convoy_manager *manager) {
+    struct saver *saver = &manager->saver;
+    const Wire__Quorum *quorum = manager->core.quorum;
+    bool writer_lost = saver->pending_writer != 0;
+    for (size_t i = 0; writer_lost && i < quorum->n_members; i++)
+        writer_lost = quorum->members[i]->id != saver->pending_writer;
+    saver->wanted |= writer_lost || (saver->proposed_step && saver->proposed_step <= manager->core.tag.steps);
+}
+
+void save_propose(convoy_manager *manager, uint8_t flags[VOTE_FLAGS]) {
     const struct config *config = &manager->config;
-    const struct saver *saver = &manager->saver;
+    struct saver *saver = &manager->saver;
     if (!config->settings.has_store)
         return;
+    make_up_for_failures(manager);
     bool by_step = config->checkpoint_every && (manager->core.step + 1) % config->checkpoint_every == 0;
     bool by_time = config->checkpoint_seconds && saver->last_ms &&
                    clock_ms() >= saver->last_ms + 1000 * (uint64_t)config->checkpoint_seconds;
     flags[VOTE_SAVE] = by_step ? SAVE_BY_STEP : by_time || saver->wanted;
     flags[VOTE_SAVING] = saver->writing;
+    saver->proposed_step = by_step ? manager->core.step + 1 : 0;
 }
 
 void save_take_result(convoy_manager *manager, const uint8_t flags[VOTE_FLAGS]) {
     struct saver *saver = &manager->saver;
     saver->last_ms = saver->last_ms ? saver->last_ms : clock_ms();
+    saver->proposed_step = 0;
+    /* A replay may have lost the writer since the proposal. */
+    make_up_for_failures(manager);
+    saver->pending_writer = flags[VOTE_SAVING] ? saver->pending_writer : 0;
     if (!flags[VOTE_SAVE] || flags[VOTE_VETO] || flags[VOTE_DIFFERS])
         return;
     if (!flags[VOTE_SAVING]) {
+        const Wire__Quorum *quorum = manager->core.quorum;
+        saver->pending_writer = quorum->members[quorum->n_members - 1]->id;
         saver->due = is_writer(&manager->core);
         saver->wanted = false;
         saver->last_ms = clock_ms();

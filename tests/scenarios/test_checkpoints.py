@@ -101,6 +101,13 @@ def test_the_end_is_saved_even_if_the_writer_dies(cluster, store):
     assert listing(cluster, store, "verify") == [(5, "verified")]
 
 
+def test_a_save_that_is_lost_with_its_writer_is_made_up_for(cluster, store):
+    _, b, c = cluster.start("a", "b", "c spin_after=99", checkpoint_every=100)
+    c.await_(lambda: len(c.commits) == 100, "the step that it should save")
+    c.kill()
+    assert 100 < int(b.await_log(r"saved step (\d+)")[1]) < 105
+
+
 def test_the_last_replica_to_leave_saves(cluster, store):
     a, b, c = cluster.start("a", "b", "c", checkpoint_every=0)
     a.await_commit(contributors=3)

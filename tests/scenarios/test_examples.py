@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.support.cluster import BIN, BUILD, ROOT, environment
+from tests.support.cluster import BIN, BUILD, ROOT, environment, wait_until
 
 
 def run(*command, **options):
@@ -72,6 +72,8 @@ def test_ten_kills_and_a_total_restart_do_not_change_what_is_learned(cluster, tm
     for turn in range(11):
         for trainer_process in trainers:
             trainer_process.await_(lambda process=trainer_process: len(process.events) > 1, "two steps")
+        if turn == 6:
+            wait_until(lambda: any("saved step" in process.log for process in cluster.processes), "a save")
         victims = range(3) if turn == 6 else [turn % 3]
         for place in victims:
             trainers[place].kill()

@@ -137,7 +137,7 @@ def test_a_thousand_regroups_leak_nothing(cluster):
     workers[0].await_commit(step=workers[0].last["step"] + 1000)
     for old, new in zip(before, [process.usage() for process in watched], strict=True):
         assert new["descriptors"] <= old["descriptors"] + 4  # A regroup may be under way.
-        assert new["threads"] <= old["threads"]
+        assert new["threads"] <= old["threads"] + 3  # gRPC starts and ends a few of its own.
         assert new["kib"] <= old["kib"] + 512
     cluster.finish(*workers)
     assert cluster.lighthouse.log.count("starts with") > 1200

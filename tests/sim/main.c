@@ -124,6 +124,7 @@ static void choose_job(struct world *world) {
     world->replica_count = 2 + (int)below(world, REPLICAS - 1);
     world->crashes_only = one_in(world, 5);
     world->in_place = one_in(world, 5);
+    world->reads = one_in(world, 2);
     settings->backend = "socket";
     settings->has_store = one_in(world, 2);
     settings->steps = 20 + below(world, 100);

@@ -249,7 +249,7 @@ static void update(struct process *process) {
         model->weights = mix(model->weights ^ process->engine.result.sum);
         model->batch_sum += process->engine.result.sum;
     } else {
-        process->world->tally->discards++;
+        check_discard(process);
     }
     go_to(process, IN_NEXT_STEP);
 }
@@ -281,7 +281,7 @@ static void loop_tick(struct process *process) {
         if (!step_is_undecided(core)) {
             go_to(process, IN_UPDATE);
         } else if (process->engine.done == 1 && step_is_running(core)) {
-            process->engine.result_read |= one_in(process->world, 10);
+            process->engine.result_read |= process->world->reads && one_in(process->world, 10);
             vote(process);
             go_to(process, IN_VOTE);
         }

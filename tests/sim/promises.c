@@ -73,6 +73,17 @@ void check_order(struct world *world, const struct packet *packet) {
     wire_free(order);
 }
 
+void check_discard(const struct process *process) {
+    const struct world *world = process->world;
+    const Wire__Settings *settings = &world->settings;
+    bool could_replay = world->crashes_only && !world->in_place && !world->reads &&
+                        !settings->batches_per_step && settings->min_replicas == 1 && settings->ranks == 1;
+    /* In step 0, those who are left may all be waiting for their first state. */
+    if (could_replay && process->core.tag.steps && process->core.batch_count && !process->core.end)
+        violation(world, "%c lost a step to a crash that it could have replayed", 'a' + process->replica);
+    world->tally->discards++;
+}
+
 void check_heal(const struct process *process) {
     if (process->world->crashes_only && process->core.used_count)
         violation(process->world, "%c survived a crash, and yet had to heal", 'a' + process->replica);

@@ -94,7 +94,7 @@ struct process {
 
 struct world {
     uint64_t seed, random, now, fault_ms;
-    bool verbose, crashes_only, in_place, faulty;
+    bool verbose, crashes_only, in_place, reads, faulty;
     int replica_count;
     Wire__Settings settings;
     struct process *processes[REPLICAS][RANKS];
@@ -187,6 +187,7 @@ void store_conclude(struct process *process, enum trouble trouble);
 void check_state(struct process *process);
 void check_commit(const struct process *process);
 void check_order(struct world *world, const struct packet *packet);
+void check_discard(const struct process *process);
 void check_heal(const struct process *process);
 void history_free(struct world *world);
 
