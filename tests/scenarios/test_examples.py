@@ -86,7 +86,9 @@ def test_ten_kills_and_a_total_restart_do_not_change_what_is_learned(cluster, tm
     assert all(event["batches"] == unbroken[event["step"]]["batches"] for event in steps)
     worst = max(abs(event["loss"] - unbroken[event["step"]]["loss"]) for event in steps)
     print("largest difference in loss:", worst)
-    assert worst < 1e-5
+    # Sums round differently as the shares change, which now and then tips a ReLU. That is seen as up to 5e-6,
+    # with no hard bound, while the losses of neighbouring steps differ by about 0.05.
+    assert worst < 1e-3
 
 
 def test_weights_that_python_wrote_are_read(tmp_path):
