@@ -39,13 +39,18 @@ convoy_status manager_snapshot(convoy_manager *manager, struct tag tag, struct s
     return state_snapshot(&manager->state, &position, snapshot, error);
 }
 
-convoy_status manager_apply(convoy_manager *manager, const struct snapshot *snapshot, struct ledger *ledger,
-                            struct error *error) {
+bool manager_apply(convoy_manager *manager, const struct snapshot *snapshot, struct ledger *ledger) {
     const struct position *position = &snapshot->position;
     ledger->cursor = position->cursor;
     ledger->returned_count = position->returned_count;
     memcpy(ledger->returned, position->returned, position->returned_count * sizeof *ledger->returned);
-    return state_restore(&manager->state, snapshot, true, error);
+    struct error error;
+    manager_unlock(manager);
+    convoy_status status = state_restore(&manager->state, snapshot, true, &error);
+    manager_lock(manager);
+    if (status)
+        manager_fail(manager, status, "%s", error.text);
+    return !status;
 }
 
 void manager_count_progress(convoy_manager *manager, const char *what, size_t bytes) {
@@ -103,13 +108,8 @@ static convoy_status fetch(struct heal *heal, const char *secret) {
 static void apply(struct heal *heal) {
     convoy_manager *manager = heal->manager;
     struct ledger ledger;
-    manager_unlock(manager);
-    convoy_status status = manager_apply(manager, heal->snapshot, &ledger, &heal->error);
-    manager_lock(manager);
-    if (status) {
-        manager_fail(manager, status, "%s", heal->error.text);
+    if (!manager_apply(manager, heal->snapshot, &ledger))
         return;
-    }
     manager->progress.heals++;
     manager->progress.last_heal_ms = clock_ms_since(manager->started_us);
     manager_note(manager, heal->tag.steps ? CONVOY_LOG_INFO : CONVOY_LOG_DEBUG,

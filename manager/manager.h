@@ -174,11 +174,11 @@ void restore_from_store(convoy_manager *manager);
 
 /* heal.c */
 
-/* These two are called without the lock, on the training thread. */
+/* Called without the lock, on the training thread. */
 convoy_status manager_snapshot(convoy_manager *manager, struct tag tag, struct snapshot **snapshot,
                                struct error *error);
-convoy_status manager_apply(convoy_manager *manager, const struct snapshot *snapshot, struct ledger *ledger,
-                            struct error *error);
+/* Replaces the state, letting go of the lock meanwhile. Returns false after failing the manager. */
+bool manager_apply(convoy_manager *manager, const struct snapshot *snapshot, struct ledger *ledger);
 
 /* Counts bytes that the others may be waiting for, so that nobody's wait for them times out. */
 void manager_count_progress(convoy_manager *manager, const char *what, size_t bytes);

@@ -78,13 +78,8 @@ static void conclude(struct restore *restore) {
         return;
     }
     struct tag tag = restore->snapshot->position.tag;
-    manager_unlock(manager);
-    convoy_status status = manager_apply(manager, restore->snapshot, &ledger, &restore->error);
-    manager_lock(manager);
-    if (status) {
-        manager_fail(manager, status, "%s", restore->error.text);
+    if (!manager_apply(manager, restore->snapshot, &ledger))
         return;
-    }
     manager_note(manager, CONVOY_LOG_INFO, "resumed at step %" PRIu64 " from %s/%s", tag.steps,
                  manager->config.store, restore->checkpoint.name);
     step_restored(&manager->core, true, tag, &ledger);
