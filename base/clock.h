@@ -28,9 +28,12 @@ static inline struct timespec clock_timespec(uint64_t ms) {
     return (struct timespec){.tv_sec = (time_t)(ms / 1000), .tv_nsec = (long)(ms % 1000) * 1000000};
 }
 
+static inline void clock_sleep_us(uint64_t us) {
+    nanosleep(&(struct timespec){(time_t)(us / 1000000), (long)(us % 1000000) * 1000}, NULL);
+}
+
 static inline void clock_sleep_ms(uint64_t ms) {
-    struct timespec span = clock_timespec(ms);
-    nanosleep(&span, NULL);
+    clock_sleep_us(ms * 1000);
 }
 
 #endif

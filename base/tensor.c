@@ -26,6 +26,8 @@ convoy_status tensor_check(const convoy_tensor *tensor, const char *what, struct
         return fail(error, CONVOY_INVALID, "%s has no data", what);
     if ((unsigned)tensor->dtype >= DTYPE_COUNT)
         return fail(error, CONVOY_INVALID, "%s has the unknown type %d", what, (int)tensor->dtype);
+    if ((unsigned)tensor->memory > CONVOY_CUDA)
+        return fail(error, CONVOY_INVALID, "%s is in the unknown memory %d", what, (int)tensor->memory);
     if (tensor->count > (UINT64_C(1) << 48))
         return fail(error, CONVOY_INVALID, "%s has %zu elements; the limit is 2^48", what, tensor->count);
     if (tensor->dimensions > CONVOY_MAX_DIMENSIONS)

@@ -5,7 +5,7 @@
 #include <sched.h>
 #include <string.h>
 
-enum { TEAM_LIMIT = 4 };
+enum { TEAM_LIMIT = 8 };
 
 sigset_t signals_block(void) {
     sigset_t all, previous;

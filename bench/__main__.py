@@ -12,6 +12,7 @@ BENCHMARKS = {
     run.__name__: run
     for run in (
         transfers.allreduce,
+        transfers.gloo,
         transfers.step,
         transfers.heal,
         state.save,

@@ -1,12 +1,13 @@
 """A healthy job: all-reduces, empty steps and heals, each beside bare sockets."""
 
 import json
+import sys
 from collections.abc import Iterator
 from statistics import median
 from typing import Any
 
 from bench.table import Row
-from tests.support.cluster import BIN, Cluster
+from tests.support.cluster import BIN, ROOT, Cluster
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -39,6 +40,24 @@ def allreduce(cluster: Cluster) -> Iterator[Row]:
             )
             extra_kib = max(extra_kib, result["extra_kib"])
         yield Row(f"most memory beyond the buffers, {processes} processes", [extra_kib / KIB], "MiB")
+
+
+def gloo(cluster: Cluster) -> Iterator[Row]:
+    for processes in (2, 4):
+        for size in (8, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 256 * MIB):
+            ours = measure(cluster, "allreduce", processes, size, backend="gloo")["ours_us"]
+            command = [
+                sys.executable,
+                ROOT / "bench/gloo_peer.py",
+                cluster.folder / f"store-{processes}-{size}",
+            ]
+            peers = [
+                cluster.spawn("gloo", [*command, rank, processes, size], GLOO_SOCKET_IFNAME="lo")
+                for rank in range(processes)
+            ]
+            assert not any(peer.popen.wait() for peer in peers), peers[0].log
+            name = f"all-reduce mean on gloo, {size_name(size)}, {processes} processes"
+            yield Row(name, ours, "µs", median(peers[0].last["us"]))
 
 
 def step(cluster: Cluster) -> Iterator[Row]:

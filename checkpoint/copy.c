@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/thread.h"
+#include "collectives/device/device.h"
 #include <stdatomic.h>
 #include <string.h>
 
@@ -11,35 +12,63 @@ enum { CHUNKS_PER_TURN = 8 };
 struct work {
     const struct copy *copies;
     size_t total, chunk_bytes;
+    bool on_device;
     void (*copied)(void *context, size_t chunk);
     void *context;
     atomic_size_t next_chunk;
+    atomic_bool failed;
+    struct error *error; /* Written by the thread that sets `failed`. */
 };
+
+/* Each thread has a stream of its own, so the GPU copies for one while the others work on what has come. */
+struct cursor {
+    const struct copy *copy;
+    size_t start;
+    void *stream;
+};
+
+static void copy_span(struct work *work, struct cursor *cursor, size_t at, size_t end) {
+    while (at < end) {
+        while (cursor->start + cursor->copy->size <= at)
+            cursor->start += cursor->copy++->size;
+        const struct copy *copy = cursor->copy;
+        size_t offset = at - cursor->start, size = MIN(copy->size - offset, end - at);
+        if (copy->on_device)
+            gpu->copy((char *)copy->to + offset, (const char *)copy->from + offset, size, cursor->stream);
+        else
+            memcpy((char *)copy->to + offset, (const char *)copy->from + offset, size);
+        at += size;
+    }
+    struct error error;
+    if (work->on_device && gpu->drain(cursor->stream, &error) && !atomic_exchange(&work->failed, true))
+        *work->error = error;
+}
 
 static void *copy_chunks(void *argument) {
     struct work *work = argument;
-    const struct copy *copy = work->copies;
-    size_t copy_start = 0, chunks = howmany(work->total, work->chunk_bytes);
+    struct cursor cursor = {work->copies, 0, work->on_device ? gpu->stream_create() : NULL};
+    size_t chunks = howmany(work->total, work->chunk_bytes), span = work->on_device ? CHUNKS_PER_TURN : 1;
     for (size_t first; (first = atomic_fetch_add(&work->next_chunk, CHUNKS_PER_TURN)) < chunks;)
         for (size_t chunk = first; chunk < MIN(chunks, first + CHUNKS_PER_TURN); chunk++) {
-            size_t at = chunk * work->chunk_bytes, end = MIN(work->total, at + work->chunk_bytes);
-            while (at < end) {
-                while (copy_start + copy->size <= at)
-                    copy_start += copy++->size;
-                size_t offset = at - copy_start, size = MIN(copy->size - offset, end - at);
-                memcpy((char *)copy->to + offset, (const char *)copy->from + offset, size);
-                at += size;
-            }
+            if (chunk % span == 0)
+                copy_span(work, &cursor, chunk * work->chunk_bytes,
+                          MIN(work->total, (chunk + span) * work->chunk_bytes));
             if (work->copied)
                 work->copied(work->context, chunk);
         }
+    if (work->on_device)
+        gpu->stream_destroy(cursor.stream);
     return NULL;
 }
 
-void copy_all(const struct copy *copies, size_t count, size_t chunk_bytes,
-              void (*copied)(void *context, size_t chunk), void *context) {
-    struct work work = {.copies = copies, .chunk_bytes = chunk_bytes, .copied = copied, .context = context};
-    for (size_t i = 0; i < count; i++)
+convoy_status copy_all(const struct copy *copies, size_t count, size_t chunk_bytes,
+                       void (*copied)(void *context, size_t chunk), void *context, struct error *error) {
+    struct work work = {copies, .chunk_bytes = chunk_bytes, .copied = copied, .context = context,
+                        .error = error};
+    for (size_t i = 0; i < count; i++) {
         work.total += copies[i].size;
+        work.on_device |= copies[i].on_device;
+    }
     thread_team(work.total, copy_chunks, &work);
+    return atomic_load(&work.failed) ? error->status : CONVOY_OK;
 }

@@ -1,6 +1,7 @@
 #include "checkpoint/snapshot.h"
 
 #include "base/hash.h"
+#include "collectives/device/device.h"
 #include <stdlib.h>
 #include <string.h>
 
@@ -19,7 +20,7 @@ struct snapshot *snapshot_retain(struct snapshot *snapshot) {
 void snapshot_release(struct snapshot *snapshot) {
     if (!snapshot || atomic_fetch_sub(&snapshot->references, 1) > 1)
         return;
-    pages_free(snapshot->bytes, snapshot->size);
+    (snapshot->pinned ? device_give_pinned : pages_free)(snapshot->bytes, snapshot->size);
     free(snapshot->position.returned);
     free(snapshot->tensors);
     free(snapshot->names);

@@ -39,6 +39,7 @@ struct snapshot {
     atomic_size_t references;
     uint8_t *bytes; /* The whole file. */
     size_t size, data_offset;
+    bool pinned;
     struct position position;
     struct named_tensor *tensors; /* Sorted by name; they point into `bytes`. Only in one that was read. */
     size_t tensor_count;
@@ -46,7 +47,7 @@ struct snapshot {
     uint64_t *checksums; /* Of the data's chunks. Only in one that was read. */
 };
 
-/* Copies the tensors, whose names must differ. */
+/* Copies the tensors, whose names must differ and whose streams must have been drained. */
 convoy_status snapshot_take(const struct position *position, const struct named_tensor *tensors, size_t count,
                             struct snapshot **snapshot, struct error *error);
 

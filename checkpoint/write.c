@@ -2,6 +2,7 @@
 #include "checkpoint/copy.h"
 #include "checkpoint/format.h"
 #include "checkpoint/snapshot.h"
+#include "collectives/device/device.h"
 #include <jansson.h>
 
 #define CHECKSUMS_OPENING "\"convoy.checksums\":\""
@@ -57,7 +58,7 @@ static char *lay_out(const struct position *position, const struct named_tensor 
             if (dtype_size(tensor->dtype) != width)
                 continue;
             whole &= print_tensor(out, &tensors[i], offset);
-            *copies++ = (struct copy){.from = tensor->data, .size = tensor_bytes(tensor)};
+            *copies++ = (struct copy){.from = tensor->data, .size = tensor_bytes(tensor), on_device(tensor)};
             offset += tensor_bytes(tensor);
         }
     whole &= fputc('}', out) != EOF && !ferror(out);
@@ -93,7 +94,10 @@ static convoy_status fill(struct snapshot *snapshot, const char *header, struct 
         return fail(error, CONVOY_INVALID, "the names and shapes of %zu tensors pass the limit of %d bytes",
                     count, SNAPSHOT_HEADER_LIMIT);
     snapshot->size = snapshot->data_offset + data_size;
-    uint8_t *bytes = snapshot->bytes = pages_allocate(snapshot->size);
+    for (size_t i = 0; i < count; i++)
+        snapshot->pinned |= copies[i].on_device;
+    uint8_t *bytes = snapshot->bytes =
+        (snapshot->pinned ? device_take_pinned : pages_allocate)(snapshot->size);
     if (!bytes)
         return fail(error, CONVOY_SYSTEM, "there is no memory for a snapshot of %zu bytes", snapshot->size);
     memcpy(bytes, &padded, SNAPSHOT_PREFIX_BYTES);
@@ -104,7 +108,8 @@ static convoy_status fill(struct snapshot *snapshot, const char *header, struct 
         copies[i].to = to;
     size_t checksums = (size_t)(strstr(header, CHECKSUMS_OPENING) - header) + strlen(CHECKSUMS_OPENING);
     struct sealing sealing = {snapshot, bytes + SNAPSHOT_PREFIX_BYTES + checksums};
-    copy_all(copies, count, SNAPSHOT_CHUNK_BYTES, seal_chunk, &sealing);
+    if (copy_all(copies, count, SNAPSHOT_CHUNK_BYTES, seal_chunk, &sealing, error))
+        return error->status;
     write_checksum(bytes + HEADER_CHECKSUM_AT, format_header_checksum(bytes, snapshot->data_offset));
     return CONVOY_OK;
 }

@@ -3,6 +3,9 @@ set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/Convoy)
 
 install(TARGETS convoy_cli)
 install(TARGETS convoy EXPORT Convoy INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+if(modules)
+  install(TARGETS ${modules} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+endif()
 install(DIRECTORY include/convoy TYPE INCLUDE)
 install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DATADIR}/doc/convoy)
 

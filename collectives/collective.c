@@ -1,5 +1,6 @@
 #include "collectives/collective.h"
 
+#include "collectives/device/device.h"
 #include <inttypes.h>
 
 static const char *kind_name(unsigned kind) {
@@ -22,9 +23,9 @@ const char *signature_describe(const struct signature *signature, char out[SIGNA
     if (signature->is_vote)
         text_format(out, SIGNATURE_TEXT_SIZE, "the commit of step %" PRIu64, signature->step);
     else
-        text_format(out, SIGNATURE_TEXT_SIZE, "%s%s of %s[%" PRIu64 "] in step %" PRIu64,
+        text_format(out, SIGNATURE_TEXT_SIZE, "%s%s of %s[%" PRIu64 "]%s in step %" PRIu64,
                     kind_name(signature->kind), detail, dtype_name(signature->dtype), signature->count,
-                    signature->step);
+                    signature->on_device ? " on the GPU" : "", signature->step);
     return out;
 }
 
@@ -47,8 +48,8 @@ static convoy_status check_overlap(const struct collective *collective, uint32_t
 static convoy_status check_sizes(convoy_collective_kind kind, const convoy_tensor *input,
                                  const convoy_tensor *output, uint32_t size, size_t *count,
                                  struct error *error) {
-    size_t input_blocks = kind == CONVOY_REDUCE_SCATTER || kind == CONVOY_ALLTOALL ? size : 1;
-    size_t output_blocks = kind == CONVOY_ALLGATHER || kind == CONVOY_ALLTOALL ? size : 1;
+    size_t input_blocks = collective_input_blocks(kind, size),
+           output_blocks = collective_output_blocks(kind, size);
     *count = input->count / input_blocks;
     if (input->dtype == output->dtype && input->count == *count * input_blocks &&
         output->count == *count * output_blocks)
@@ -84,9 +85,17 @@ convoy_status collective_prepare(struct collective *collective, const convoy_col
     if (((uintptr_t)input->data | (uintptr_t)output->data) % dtype_size(input->dtype))
         return fail(error, CONVOY_INVALID, "the buffers of this %s are not aligned for %s", kind_name(kind),
                     dtype_name(input->dtype));
+    if (input->memory != output->memory || (on_device(input) && input->stream != output->stream))
+        return fail(error, CONVOY_INVALID,
+                    "the input and output of this %s must be in the same memory, and on one stream",
+                    kind_name(kind));
+    if (device_check(input, "a collective's input", error) ||
+        device_check(output, "a collective's output", error))
+        return error->status;
     *collective = (struct collective){
         .signature = {.count = count,
-                      .root = kind == CONVOY_BROADCAST ? request->peer : 0,
+                      .root = (uint16_t)(kind == CONVOY_BROADCAST ? request->peer : 0),
+                      .on_device = on_device(input),
                       .kind = (uint8_t)(pairwise ? CONVOY_SEND : kind),
                       .dtype = (uint8_t)input->dtype,
                       .reduction = (uint8_t)(reduces(kind) ? request->reduction : 0)},

@@ -9,11 +9,13 @@
 struct signature {
     uint64_t step;
     uint64_t count; /* Elements; per member, where a buffer holds a block for each. */
-    uint32_t root;
+    uint16_t root;
     uint8_t kind; /* A convoy_collective_kind. A receive signs as the send that it expects. */
     uint8_t dtype;
     uint8_t reduction;
     uint8_t is_vote;
+    uint8_t on_device;
+    uint8_t compression;
 };
 
 struct collective {
@@ -25,9 +27,13 @@ struct collective {
     size_t input_bytes, output_bytes;
     /* This member's part of a mean's divisor. With 0, its input is left out of any reduction. */
     double weight;
+    /* For device tensors, two events. The caller has recorded `ready`. */
+    void *ready, *finished;
 
     /* Set by the back end. */
-    bool touched; /* It has begun to write the output. */
+    bool touched;  /* It has begun to write the output. */
+    bool enqueued; /* Optional, before `done`: `finished` is recorded, and the output is whole once it
+                      happens. */
     bool done;
     struct collective *next; /* For the back end's own lists. */
 };
@@ -38,6 +44,14 @@ convoy_status collective_prepare(struct collective *collective, const convoy_col
 
 static inline bool collective_is_pairwise(const struct collective *collective) {
     return collective->kind == CONVOY_SEND || collective->kind == CONVOY_RECEIVE;
+}
+
+static inline size_t collective_input_blocks(convoy_collective_kind kind, uint32_t members) {
+    return kind == CONVOY_REDUCE_SCATTER || kind == CONVOY_ALLTOALL ? members : 1;
+}
+
+static inline size_t collective_output_blocks(convoy_collective_kind kind, uint32_t members) {
+    return kind == CONVOY_ALLGATHER || kind == CONVOY_ALLTOALL ? members : 1;
 }
 
 enum { SIGNATURE_TEXT_SIZE = 128 };

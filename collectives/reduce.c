@@ -2,26 +2,15 @@
 
 #include "base/alloc.h"
 #include "base/tensor.h"
+#include "collectives/scalar.h"
 #include <fenv.h>
 #include <string.h>
 
-__extension__ typedef __int128 wide;
-
-static int64_t integer_at(const void *data, convoy_dtype dtype, size_t i) {
-    if (dtype == CONVOY_I64)
-        return ((const int64_t *)data)[i];
-    return dtype == CONVOY_I32 ? ((const int32_t *)data)[i] : ((const uint8_t *)data)[i];
-}
-
-/* The sum is wide so that a mean cannot overflow on the way. */
 static int64_t integer_mean(const struct reduction *r, size_t i) {
-    wide sum = 0;
+    wide_integer sum = 0;
     for (size_t s = 0; s < r->source_count; s++)
         sum += integer_at(r->sources[s], r->dtype, i);
-    if (r->divisor < 0x1p63 && r->divisor == (double)(int64_t)r->divisor)
-        return (int64_t)(sum / (int64_t)r->divisor);
-    double mean = (double)sum / r->divisor;
-    return mean >= 0x1p63 ? INT64_MAX : mean <= -0x1p63 ? INT64_MIN : (int64_t)mean;
+    return integer_divide(sum, r->divisor);
 }
 
 /* Works in blocks on the stack, which the compiler vectorises and which let the output be a source. */

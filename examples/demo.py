@@ -71,7 +71,7 @@ def main() -> int:
     variables = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith("CONVOY_") or name == "CONVOY_TOKEN"
+        if not name.startswith("CONVOY_") or name in ("CONVOY_TOKEN", "CONVOY_BACKEND")
     }
     replicas: dict[str, Replica] = defaultdict(Replica)
     killed = False

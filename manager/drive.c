@@ -17,7 +17,7 @@ void manager_changed(convoy_manager *manager) {
 static struct plan *plan_quorum(const struct config *config, const Wire__Quorum *quorum) {
     uint64_t timeout_ms = (uint64_t)config->settings.heartbeat_timeout_ms * 3 / 2;
     uint32_t ranks = config->settings.ranks;
-    struct plan *plan = plan_create(quorum->secret);
+    struct plan *plan = plan_create(quorum->secret, config->settings.stall_timeout_ms);
     bool whole =
         plan && plan_add_group(plan, quorum->id, quorum->self, (uint32_t)quorum->n_members, timeout_ms);
     for (uint32_t i = 0; whole && i < quorum->n_members; i++)
@@ -71,7 +71,7 @@ static void take_family(convoy_manager *manager, const Wire__Family *family) {
     uint32_t ranks = manager->config.settings.ranks;
     if (manager->core.family || manager->core.end || ranks == 1 || family->n_addresses != ranks)
         return;
-    struct plan *plan = plan_create(family->secret);
+    struct plan *plan = plan_create(family->secret, manager->config.settings.stall_timeout_ms);
     if (!plan || !plan_add_group(plan, family->id, manager->config.rank, ranks, INSIDE_LINK_TIMEOUT_MS)) {
         plan_destroy(plan);
         step_quit(&manager->core, CONVOY_SYSTEM, "out of memory");
@@ -163,6 +163,8 @@ void manager_give_up_if_due(convoy_manager *manager, const char *what, uint64_t 
 }
 
 bool manager_wait(convoy_manager *manager, const struct wait *wait) {
+    lane_release(&manager->across);
+    lane_release(&manager->inside);
     if (wait->is_over(manager, wait->argument))
         return true;
     uint64_t start_us = clock_us(), now_us = start_us;

@@ -3,29 +3,37 @@
 
 #include <utlist.h>
 
-convoy_status future_status(const convoy_future *future) {
+/* With `or_enqueued`, a result counts that will be whole once the GPU gets to the future's event. */
+static convoy_status status_of(const convoy_future *future, bool or_enqueued) {
     const convoy_manager *manager = future->lane->manager;
     const struct step_core *core = &manager->core;
+    bool whole = future->complete || (or_enqueued && future->enqueued);
     if (is_error(core->end))
         return core->end;
     if (future->lane == &manager->inside)
-        return future->complete ? CONVOY_OK : core->end ? CONVOY_DISCARDED : CONVOY_PENDING;
+        return whole ? CONVOY_OK : core->end ? CONVOY_DISCARDED : CONVOY_PENDING;
     if (!step_is_undecided(core))
         return core->outcome;
     /* From the halt to the verdict, a result that was read might be replayed to another. */
-    return future->complete && step_is_running(core) ? CONVOY_OK : CONVOY_PENDING;
+    return whole && step_is_running(core) ? CONVOY_OK : CONVOY_PENDING;
+}
+
+convoy_status future_status(const convoy_future *future) {
+    return status_of(future, false);
 }
 
 static convoy_status hand_out(const convoy_future *future) {
     convoy_manager *manager = future->lane->manager;
-    convoy_status status = future_status(future);
+    convoy_status status = status_of(future, true);
     manager->result_read |= status == CONVOY_OK && future->lane == &manager->across;
+    if (status == CONVOY_OK && future->enqueued && !future->complete)
+        gpu->await(future->finished, future->stream);
     return status;
 }
 
 static bool is_ready(convoy_manager *manager, void *future) {
     (void)manager;
-    return future_status(future) != CONVOY_PENDING;
+    return status_of(future, true) != CONVOY_PENDING;
 }
 
 bool future_await(convoy_future *future, uint64_t deadline_ms) {
@@ -38,6 +46,7 @@ convoy_status convoy_future_wait(convoy_future *future, int64_t timeout_ms) {
         return CONVOY_INVALID;
     convoy_manager *manager = future->lane->manager;
     manager_lock(manager);
+    lane_release(future->lane);
     if (timeout_ms)
         future_await(future, timeout_ms < 0 ? 0 : clock_ms() + (uint64_t)timeout_ms + 1);
     else
@@ -63,6 +72,7 @@ convoy_status convoy_future_then(convoy_future *future, convoy_continuation *fun
         LL_APPEND(future->continuations, continuation);
         lane->continued = MIN(lane->continued, future->index);
         lane->continuations_due++;
+        lane_release(lane);
         lane_nudge(lane);
         return manager_return(manager, CONVOY_OK);
     }

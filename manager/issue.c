@@ -11,12 +11,7 @@ static bool lock_in_step(convoy_manager *manager, const char *call) {
     return manager->in_step && !is_error(manager->core.end);
 }
 
-static convoy_future *append(struct lane *lane, struct collective *collective) {
-    collective->signature.step = lane->manager->step.index;
-    return lane_append(lane, collective, CHANNEL_MEMBERS);
-}
-
-static convoy_future *issue_across(convoy_manager *manager, struct collective *collective) {
+static void weigh_across(convoy_manager *manager, struct collective *collective) {
     struct step_core *core = &manager->core;
     bool is_mean = collective->signature.reduction == CONVOY_MEAN;
     manager->has_mean |= is_mean;
@@ -27,7 +22,6 @@ static convoy_future *issue_across(convoy_manager *manager, struct collective *c
         step_abandon(core);
         manager_act(manager);
     }
-    return append(&manager->across, collective);
 }
 
 static convoy_future *issue(convoy_manager *manager, const convoy_collective *request) {
@@ -44,7 +38,11 @@ static convoy_future *issue(convoy_manager *manager, const convoy_collective *re
         manager_fail(manager, error.status, "%s", error.text);
         return NULL;
     }
-    return inside ? append(&manager->inside, &collective) : issue_across(manager, &collective);
+    if (!inside)
+        weigh_across(manager, &collective);
+    collective.signature.step = step->index;
+    return lane_append(inside ? &manager->inside : &manager->across, &collective, CHANNEL_MEMBERS,
+                       (request->kind == CONVOY_SEND ? request->input : request->output)->stream);
 }
 
 convoy_status convoy_issue(convoy_manager *manager, const convoy_collective *collective,

@@ -16,7 +16,7 @@ enum {
 
 bool lane_can_drive(const struct lane *lane) {
     bool has_work = lane->next_plan || (lane->plan && lane->connected < lane->plan->channels) ||
-                    lane->completed < lane->count;
+                    lane->completed < lane->released;
     return !lane->driven && (lane->halt_wanted || (lane->attached && has_work));
 }
 
@@ -29,9 +29,12 @@ void lane_attach(struct lane *lane, struct plan *plan, bool replay) {
     plan_destroy(lane->next_plan);
     lane->next_plan = plan;
     lane->attached = true;
-    lane->submitted = lane->completed = replay ? 0 : lane->count;
-    for (size_t i = 0; replay && i < lane->count; i++)
-        lane->log[i]->complete = lane->log[i]->collective.done = false;
+    lane->released = lane->count;
+    lane->submitted = lane->enqueued = lane->completed = replay ? 0 : lane->count;
+    for (size_t i = 0; replay && i < lane->count; i++) {
+        convoy_future *future = lane->log[i];
+        future->enqueued = future->complete = future->collective.enqueued = future->collective.done = false;
+    }
     lane_nudge(lane);
 }
 
@@ -43,26 +46,53 @@ void lane_halt(struct lane *lane) {
 }
 
 void lane_clear(struct lane *lane) {
-    lane->count = lane->submitted = lane->completed = lane->continued = 0;
+    lane->count = lane->released = lane->submitted = lane->enqueued = lane->completed = lane->continued = 0;
 }
 
-convoy_future *lane_append(struct lane *lane, const struct collective *collective, enum channel channel) {
+void lane_release(struct lane *lane) {
+    if (lane->released == lane->count)
+        return;
+    lane->released = lane->count;
+    if (lane->driven)
+        alarm_raise(&lane->alarm);
+    lane_nudge(lane);
+}
+
+static void order_after_stream(convoy_future *future) {
+    if (!future->ready) {
+        future->ready = gpu->event_create();
+        future->finished = gpu->event_create();
+    }
+    future->collective.ready = future->ready;
+    future->collective.finished = future->finished;
+    gpu->record(future->ready, future->stream);
+}
+
+convoy_future *lane_append(struct lane *lane, const struct collective *collective, enum channel channel,
+                           void *stream) {
     if (lane->count == lane->allocated) {
         if (!array_reserve(&lane->log, &lane->capacity, lane->count + 1, sizeof(convoy_future *)) ||
-            !(lane->log[lane->count] = malloc(sizeof(convoy_future)))) {
+            !(lane->log[lane->count] = calloc(1, sizeof(convoy_future)))) {
             manager_fail(lane->manager, CONVOY_SYSTEM, "out of memory");
             return NULL;
         }
         lane->allocated++;
     }
     convoy_future *future = lane->log[lane->count];
-    *future = (convoy_future){lane, lane->count++, channel, *collective};
+    *future = (convoy_future){lane,          lane->count++,   channel, *collective, .stream = stream,
+                              future->ready, future->finished};
+    bool pairwise = collective_is_pairwise(collective), device = collective->signature.on_device;
+    if (device)
+        order_after_stream(future);
+    if (pairwise && ((device && lane->endpoint->backend->on_device) || lane->released < future->index))
+        return future;
+    /* A receive that is under way may be waiting for this very send, and the GPU must not run out of work. */
+    if (device || (pairwise && lane->driven) || lane->released < future->index)
+        lane_release(lane);
+    lane->released = lane->count;
     if (collective->signature.is_vote)
         return future;
     lane->issued_ms = clock_ms();
-    /* A receive that is under way may be waiting for this very send. */
-    if (lane->driven && collective_is_pairwise(collective))
-        alarm_raise(&lane->alarm);
     if (lane->asleep || MAX(collective->input_bytes, collective->output_bytes) >= WAKE_BYTES)
         lane_nudge(lane);
     return future;
@@ -105,8 +135,7 @@ bool lane_can_replay(const struct lane *lane) {
 
 static void close_groups(struct lane *lane) {
     for (size_t channel = 0; channel < CHANNELS; channel++) {
-        if (lane->groups[channel])
-            lane->endpoint->backend->close(lane->groups[channel]);
+        group_close(lane->groups[channel]);
         lane->groups[channel] = NULL;
     }
 }
@@ -121,27 +150,32 @@ static convoy_status take_up_plan(struct lane *lane, struct error *error) {
     convoy_status status = CONVOY_OK;
     for (size_t channel = 0; channel < plan->channels && !status; channel++) {
         plan->memberships[channel].alarm = &lane->alarm;
-        status = lane->endpoint->backend->open(lane->endpoint, &plan->memberships[channel],
-                                               &lane->groups[channel], error);
+        status = group_open(lane->endpoint, &plan->memberships[channel], &lane->groups[channel], error);
     }
     manager_lock(lane->manager);
     return status;
 }
 
 static void submit_what_fits(struct lane *lane, struct group *group) {
-    for (; lane->submitted < lane->count; lane->submitted++) {
+    for (; lane->submitted < lane->released; lane->submitted++) {
         struct collective *next = &lane->log[lane->submitted]->collective;
-        if (lane->submitted > lane->completed &&
-            !(collective_is_pairwise(next) &&
-              collective_is_pairwise(&lane->log[lane->completed]->collective)))
+        /* A vote passes only after the work on the GPU has really finished. */
+        size_t first = next->signature.is_vote ? lane->completed : lane->enqueued;
+        if (lane->submitted > first &&
+            !(collective_is_pairwise(next) && collective_is_pairwise(&lane->log[first]->collective)))
             return;
-        group->backend->submit(group, next);
+        group_submit(group, next);
     }
 }
 
 static void collect(struct lane *lane) {
-    for (size_t i = lane->completed; i < lane->submitted; i++)
-        lane->log[i]->complete = lane->log[i]->collective.done;
+    for (size_t i = lane->completed; i < lane->submitted; i++) {
+        convoy_future *future = lane->log[i];
+        future->complete = future->collective.done;
+        future->enqueued = future->complete || future->collective.enqueued;
+    }
+    while (lane->enqueued < lane->submitted && lane->log[lane->enqueued]->enqueued)
+        lane->enqueued++;
     size_t before = lane->completed;
     while (lane->completed < lane->submitted && lane->log[lane->completed]->complete)
         lane->completed++;
@@ -156,7 +190,7 @@ static convoy_status advance(struct lane *lane, uint64_t deadline_ms, struct err
     if (!connecting)
         submit_what_fits(lane, group);
     manager_unlock(lane->manager);
-    convoy_status status = group->backend->advance(group, deadline_ms, error);
+    convoy_status status = group_advance(group, deadline_ms, error);
     manager_lock(lane->manager);
     if (status == CONVOY_OK && connecting)
         lane->connected++;
@@ -168,10 +202,11 @@ static convoy_status advance(struct lane *lane, uint64_t deadline_ms, struct err
 static void come_to_halt(struct lane *lane, const struct error *error) {
     /* Groups from before the newest plan say nothing about its members. */
     const struct group *members = lane->next_plan ? NULL : lane->groups[CHANNEL_MEMBERS];
+    struct error stuck;
     manager_unlock(lane->manager);
     for (size_t channel = 0; channel < CHANNELS && lane->attached; channel++)
-        if (lane->groups[channel])
-            lane->endpoint->backend->abort(lane->groups[channel]);
+        if (lane->groups[channel] && group_abort(lane->groups[channel], &stuck))
+            error = &stuck;
     manager_lock(lane->manager);
     lane->attached = lane->halt_wanted = false;
     lane->hooks.halted(lane->manager, error, members ? members->suspects : NULL);
@@ -211,7 +246,7 @@ static void *run_lane(void *argument) {
 
 convoy_status lane_start(struct lane *lane, const struct backend *backend, const struct address *host,
                          struct error *error) {
-    if (backend->listen(host, &lane->endpoint, error))
+    if (backend->listen(backend, host, &lane->endpoint, error))
         return error->status;
     pthread_cond_init(&lane->wake, NULL);
     if (!alarm_init(&lane->alarm))
@@ -237,7 +272,12 @@ void lane_stop(struct lane *lane) {
         close(lane->alarm.descriptor);
     plan_destroy(lane->plan);
     plan_destroy(lane->next_plan);
-    for (size_t i = 0; i < lane->allocated; i++)
+    for (size_t i = 0; i < lane->allocated; i++) {
+        if (lane->log[i]->ready) {
+            gpu->event_destroy(lane->log[i]->ready);
+            gpu->event_destroy(lane->log[i]->finished);
+        }
         free(lane->log[i]);
+    }
     free(lane->log);
 }

@@ -24,7 +24,8 @@ struct convoy_future {
     size_t index;
     enum channel channel;
     struct collective collective; /* The back end's while it runs. */
-    bool complete;
+    bool enqueued, complete;
+    void *stream, *ready, *finished; /* For device tensors. The events are kept with the future. */
     struct continuation *continuations;
 };
 
@@ -33,6 +34,7 @@ struct plan {
     struct membership memberships[CHANNELS];
     size_t channels;
     char secret[SECRET_SIZE];
+    uint64_t stall_timeout_ms;
     struct plan_peer {
         char name[NAME_SIZE], address[BACKEND_ADDRESS_SIZE];
     } * texts[CHANNELS];
@@ -63,7 +65,9 @@ struct lane {
 
     convoy_future **log; /* The futures are kept and used again. */
     size_t count, allocated, capacity;
-    size_t submitted, completed;
+    /* Each of these counts futures from the start of the log. Device sends and receives are held back from a
+     * back end that must get them together, until lane_release or another kind of collective. */
+    size_t released, submitted, enqueued, completed;
     size_t continued, continuations_due; /* No future before `continued` has any. */
 };
 
@@ -80,7 +84,9 @@ void lane_halt(struct lane *lane);
 /* Empties the log, none of which may be running. */
 void lane_clear(struct lane *lane);
 /* If memory runs out, it fails the manager and returns NULL. */
-convoy_future *lane_append(struct lane *lane, const struct collective *collective, enum channel channel);
+convoy_future *lane_append(struct lane *lane, const struct collective *collective, enum channel channel,
+                           void *stream);
+void lane_release(struct lane *lane);
 /* Whether running the log again would give the results that it should. */
 bool lane_can_replay(const struct lane *lane);
 
@@ -92,7 +98,7 @@ void lane_nudge(struct lane *lane);
 
 /* plan.c. These return NULL, or false, if memory ran out. */
 
-struct plan *plan_create(const char *secret);
+struct plan *plan_create(const char *secret, uint64_t stall_timeout_ms);
 bool plan_add_group(struct plan *plan, uint64_t id, uint32_t self, uint32_t size, uint64_t link_timeout_ms);
 /* Of the group that was added last. Without a name, the peer is called by its rank. */
 void plan_set_peer(struct plan *plan, uint32_t index, const char *name, const char *address);

@@ -68,7 +68,7 @@ convoy_status manager_return(convoy_manager *manager, convoy_status status) {
 
 /* A replica of one rank has an inside too, so that a program need not know how many it has. */
 static convoy_status start_lone_inside(convoy_manager *manager, struct error *error) {
-    struct plan *plan = plan_create("");
+    struct plan *plan = plan_create("", manager->config.settings.stall_timeout_ms);
     if (!plan || !plan_add_group(plan, 1, 0, 1, UINT32_MAX)) {
         plan_destroy(plan);
         return fail_memory(error);
@@ -153,6 +153,7 @@ convoy_status convoy_close(convoy_manager *manager) {
     lane_stop(&manager->inside);
     snapshot_server_stop(manager->server);
     snapshot_release(manager->served);
+    device_trim();
     log_relay_stop(manager->log_relay);
     step_free(&manager->core);
     state_free(&manager->state);

@@ -4,6 +4,7 @@
 
 #include "base/clock.h"
 #include "checkpoint/serve.h"
+#include "collectives/device/device.h"
 #include "manager/lane.h"
 #include "manager/options.h"
 #include "manager/state.h"

@@ -2,10 +2,12 @@
 
 #include <stdlib.h>
 
-struct plan *plan_create(const char *secret) {
+struct plan *plan_create(const char *secret, uint64_t stall_timeout_ms) {
     struct plan *plan = calloc(1, sizeof *plan);
-    if (plan)
-        TEXT_COPY(plan->secret, secret);
+    if (!plan)
+        return NULL;
+    TEXT_COPY(plan->secret, secret);
+    plan->stall_timeout_ms = stall_timeout_ms;
     return plan;
 }
 
@@ -13,8 +15,14 @@ bool plan_add_group(struct plan *plan, uint64_t id, uint32_t self, uint32_t size
     size_t channel = plan->channels++;
     plan->texts[channel] = calloc(size, sizeof *plan->texts[channel]);
     plan->peers[channel] = calloc(size, sizeof *plan->peers[channel]);
-    plan->memberships[channel] =
-        (struct membership){id, plan->secret, self, size, plan->peers[channel], link_timeout_ms};
+    plan->memberships[channel] = (struct membership){id,
+                                                     plan->secret,
+                                                     self,
+                                                     size,
+                                                     plan->peers[channel],
+                                                     link_timeout_ms,
+                                                     plan->stall_timeout_ms,
+                                                     channel == CHANNEL_RANKS};
     return plan->texts[channel] && plan->peers[channel];
 }
 

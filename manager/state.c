@@ -3,6 +3,7 @@
 #include "base/hash.h"
 #include "checkpoint/copy.h"
 #include "checkpoint/load.h"
+#include "collectives/device/device.h"
 #include <stdlib.h>
 #include <string.h>
 
@@ -26,7 +27,8 @@ static convoy_status check_name(const char *prefix, const char *name, struct err
 static convoy_status list_add(convoy_state *list, const char *prefix, const char *name,
                               const convoy_tensor *tensor, struct error *error) {
     char *whole = NULL;
-    if (check_name(prefix, name, error) || tensor_check(tensor, name, error))
+    if (check_name(prefix, name, error) || tensor_check(tensor, name, error) ||
+        device_check(tensor, name, error))
         return error->status;
     if (!array_reserve(&list->tensors, &list->capacity, list->count + 1, sizeof *list->tensors) ||
         asprintf(&whole, "%s%s", prefix, name) < 0)
@@ -155,6 +157,20 @@ static void inventory_free(struct inventory *inventory) {
     list_free(&inventory->saved);
 }
 
+/* Waits for the caller's work on the GPU. Between steps no stream of the caller's waits for a collective. */
+static convoy_status drain_streams(const struct named_tensor *tensors, size_t count, struct error *error) {
+    const convoy_tensor *last = NULL;
+    for (size_t i = 0; i < count; i++) {
+        const convoy_tensor *tensor = &tensors[i].tensor;
+        if (!on_device(tensor) || (last && last->stream == tensor->stream))
+            continue;
+        if (gpu->drain(tensor->stream, error))
+            return error->status;
+        last = tensor;
+    }
+    return CONVOY_OK;
+}
+
 static convoy_status take_inventory(const struct state *state, bool local_too, struct inventory *inventory,
                                     struct error *error) {
     convoy_state *saved = &inventory->saved;
@@ -176,20 +192,26 @@ static convoy_status take_inventory(const struct state *state, bool local_too, s
     for (size_t list = 0; list < LENGTH(lists) - !local_too; list++)
         for (size_t i = 0; i < lists[list]->count; i++)
             inventory->tensors[inventory->count++] = lists[list]->tensors[i];
-    return sort_unique(inventory->tensors, inventory->count, error);
+    if (sort_unique(inventory->tensors, inventory->count, error))
+        return error->status;
+    return drain_streams(inventory->tensors, inventory->count, error);
 }
 
 convoy_status state_hash(const struct state *state, uint64_t *hash, struct error *error) {
     struct inventory inventory = {0};
     convoy_status status = take_inventory(state, false, &inventory, error);
+    struct device_hash on_gpu = {0};
     *hash = 0;
     for (size_t i = 0; !status && i < inventory.count; i++) {
         const struct named_tensor *entry = &inventory.tensors[i];
         *hash = hash_bytes(entry->name, strlen(entry->name), *hash);
-        *hash = hash_bytes(entry->tensor.data, tensor_bytes(&entry->tensor), *hash);
+        if (on_device(&entry->tensor))
+            status = device_hash_add(&on_gpu, &entry->tensor, *hash, error);
+        else
+            *hash = hash_bytes(entry->tensor.data, tensor_bytes(&entry->tensor), *hash);
     }
     inventory_free(&inventory);
-    return status;
+    return device_hash_finish(&on_gpu, hash, error) ? error->status : status;
 }
 
 convoy_status state_snapshot(const struct state *state, const struct position *position,
@@ -238,6 +260,9 @@ static convoy_status load_provider(const struct state_provider *provider, const 
 
 convoy_status state_restore(const struct state *state, const struct snapshot *snapshot, bool whole,
                             struct error *error) {
+    for (int local = REPLICATED; local <= LOCAL; local++)
+        if (drain_streams(state->tracked[local].tensors, state->tracked[local].count, error))
+            return error->status;
     struct copy *copies = calloc(snapshot->tensor_count + 1, sizeof *copies);
     if (!copies)
         return fail_memory(error);
@@ -247,14 +272,14 @@ convoy_status state_restore(const struct state *state, const struct snapshot *sn
             const struct named_tensor *entry = &state->tracked[local].tensors[i];
             const convoy_tensor *from = tensors_find(snapshot->tensors, snapshot->tensor_count, entry->name);
             if (from)
-                copies[count++] = (struct copy){entry->tensor.data, from->data, tensor_bytes(from)};
+                copies[count++] = (struct copy){entry->tensor.data, from->data, tensor_bytes(from),
+                                                on_device(&entry->tensor)};
         }
-    copy_all(copies, count, SNAPSHOT_CHUNK_BYTES, NULL, NULL);
+    convoy_status status = copy_all(copies, count, SNAPSHOT_CHUNK_BYTES, NULL, NULL, error);
     free(copies);
-    for (size_t i = 0; i < state->provider_count; i++)
-        if (load_provider(&state->providers[i], snapshot, whole, error))
-            return error->status;
-    return CONVOY_OK;
+    for (size_t i = 0; !status && i < state->provider_count; i++)
+        status = load_provider(&state->providers[i], snapshot, whole, error);
+    return status;
 }
 
 convoy_status state_load_weights(struct state *state, const char *path, struct error *error) {

@@ -27,7 +27,7 @@ static convoy_future *issue(struct lane *lane, enum channel channel, uint64_t st
         .input_bytes = sizeof *ballots,
         .output_bytes = sizeof *ballots,
         .weight = 1};
-    return lane_append(lane, &vote, channel);
+    return lane_append(lane, &vote, channel, NULL);
 }
 
 static enum channel last_channel(const convoy_manager *manager) {

@@ -1,9 +1,7 @@
 #include "base/alloc.h"
-#include "base/tensor.h"
+#include "training/memory.h"
 #include <convoy/convoy.h>
 #include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
 
 enum { USUAL_BUCKET_BYTES = 4 * MIB, ALIGNMENT = 64, GRADIENT_ALIGNMENT = 16 };
 
@@ -23,13 +21,13 @@ struct gradient {
 
 struct convoy_buckets {
     bool in_place;
+    convoy_tensor place; /* Only its memory and stream. */
     struct gradient *gradients;
     size_t gradient_count;
     struct bucket *buckets, **order;
     size_t count, issued;
     uint8_t *used_here, *used;
-    /* Pages. Those of `packed` that belong to gradients that travel alone are never written, and so are zero.
-     */
+    /* The parts of `packed` that belong to gradients that travel alone are never written, and so are zero. */
     uint8_t *packed, *means;
     size_t bytes;
 };
@@ -73,12 +71,17 @@ convoy_status convoy_buckets_create(const convoy_tensor *gradients, size_t count
     if ((count && !gradients) || (options && options->size < sizeof *options))
         return CONVOY_INVALID;
     for (size_t i = 0, total = 0; i < count; total += gradients[i++].count)
-        if ((unsigned)gradients[i].dtype >= DTYPE_COUNT || gradients[i].count > (UINT64_C(1) << 48) - total)
+        if ((unsigned)gradients[i].dtype >= DTYPE_COUNT || gradients[i].count > (UINT64_C(1) << 48) - total ||
+            gradients[i].memory != gradients->memory)
             return CONVOY_INVALID;
+    struct error error;
+    if (count && on_device(gradients) && device_open(gradients->data, &error))
+        return error.status;
     convoy_buckets *buckets = calloc(1, sizeof *buckets);
     if (!buckets)
         return CONVOY_SYSTEM;
     *buckets = (convoy_buckets){.in_place = options && options->in_place,
+                                .place = count ? *gradients : (convoy_tensor){0},
                                 .gradients = calloc(count + 1, sizeof(struct gradient)),
                                 .gradient_count = count,
                                 .buckets = calloc(count + 1, sizeof(struct bucket)),
@@ -89,16 +92,14 @@ convoy_status convoy_buckets_create(const convoy_tensor *gradients, size_t count
     if (buckets->gradients && buckets->buckets && buckets->order && buckets->used_here && buckets->used) {
         plan(buckets, gradients,
              options && options->bucket_bytes ? options->bucket_bytes : USUAL_BUCKET_BYTES);
-        buckets->means = pages_allocate(buckets->bytes);
-        buckets->packed = buckets->in_place ? buckets->means : pages_allocate(buckets->bytes);
+        buckets->means = memory_allocate(&buckets->place, buckets->bytes);
+        buckets->packed =
+            buckets->in_place ? buckets->means : memory_allocate(&buckets->place, buckets->bytes);
     }
     if (!buckets->means || !buckets->packed) {
         convoy_buckets_destroy(buckets);
         return CONVOY_SYSTEM;
     }
-    /* The means are the caller's to hold, in a forked child too. */
-    madvise(buckets->means, buckets->bytes, MADV_DOFORK);
-    madvise(buckets->packed, buckets->bytes, MADV_DOFORK);
     convoy_buckets_begin(buckets);
     *created = buckets;
     return CONVOY_OK;
@@ -108,8 +109,8 @@ void convoy_buckets_destroy(convoy_buckets *buckets) {
     if (!buckets)
         return;
     if (!buckets->in_place)
-        pages_free(buckets->packed, buckets->bytes);
-    pages_free(buckets->means, buckets->bytes);
+        memory_free(&buckets->place, buckets->packed, buckets->bytes);
+    memory_free(&buckets->place, buckets->means, buckets->bytes);
     free(buckets->gradients);
     free(buckets->buckets);
     free(buckets->order);
@@ -131,7 +132,7 @@ void convoy_buckets_begin(convoy_buckets *buckets) {
         bucket->input = buckets->packed + bucket->offset;
     }
     if (buckets->in_place)
-        memset(buckets->means, 0, buckets->bytes);
+        memory_zero(&buckets->place, buckets->means, buckets->bytes);
 }
 
 static void take(convoy_buckets *buckets, size_t index, const void *data) {
@@ -144,9 +145,9 @@ static void take(convoy_buckets *buckets, size_t index, const void *data) {
     if (bucket->size == 1 && !buckets->in_place)
         bucket->input = data ? data : place;
     else if (!data)
-        memset(place, 0, gradient->bytes);
+        memory_zero(&buckets->place, place, gradient->bytes);
     else if (data != place)
-        memcpy(place, data, gradient->bytes);
+        memory_copy(&buckets->place, place, data, gradient->bytes);
 }
 
 static convoy_status issue_full_buckets(convoy_buckets *buckets, convoy_manager *manager) {
@@ -154,9 +155,10 @@ static convoy_status issue_full_buckets(convoy_buckets *buckets, convoy_manager 
     while (!status && buckets->issued < buckets->count && !buckets->order[buckets->issued]->missing) {
         const struct bucket *bucket = buckets->order[buckets->issued++];
         size_t count = bucket->bytes / dtype_size(bucket->dtype);
-        status = convoy_allreduce(manager, &(convoy_tensor){(void *)bucket->input, count, bucket->dtype},
-                                  &(convoy_tensor){buckets->means + bucket->offset, count, bucket->dtype},
-                                  CONVOY_MEAN, NULL);
+        convoy_tensor input = memory_view(&buckets->place, bucket->input, count, bucket->dtype);
+        convoy_tensor mean =
+            memory_view(&buckets->place, buckets->means + bucket->offset, count, bucket->dtype);
+        status = convoy_allreduce(manager, &input, &mean, CONVOY_MEAN, NULL);
     }
     return status;
 }

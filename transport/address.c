@@ -1,5 +1,6 @@
 #include "transport/address.h"
 
+#include <ifaddrs.h>
 #include <netdb.h>
 #include <stdio.h>
 #include <string.h>
@@ -90,4 +91,25 @@ static struct sockaddr_in6 as_v6(const struct address *address) {
 bool address_equal(const struct address *a, const struct address *b) {
     struct sockaddr_in6 x = as_v6(a), y = as_v6(b);
     return x.sin6_port == y.sin6_port && IN6_ARE_ADDR_EQUAL(&x.sin6_addr, &y.sin6_addr);
+}
+
+convoy_status address_of_interface(const char *name, int family, struct address *address,
+                                   struct error *error) {
+    struct ifaddrs *all = NULL;
+    *address = (struct address){0};
+    getifaddrs(&all);
+    for (const struct ifaddrs *each = all; each && address->any.sa_family != family; each = each->ifa_next) {
+        const struct sockaddr *found = each->ifa_addr;
+        bool usable =
+            found && (found->sa_family == AF_INET ||
+                      (found->sa_family == AF_INET6 && !((const struct sockaddr_in6 *)found)->sin6_scope_id));
+        if (usable && !strcmp(each->ifa_name, name) && (!address->size || found->sa_family == family)) {
+            address->size = found->sa_family == AF_INET ? sizeof address->v4 : sizeof address->v6;
+            memcpy(&address->v6, found, address->size);
+        }
+    }
+    freeifaddrs(all);
+    return address->size
+               ? CONVOY_OK
+               : fail(error, CONVOY_INVALID, "this host has no interface \"%s\" with an address", name);
 }

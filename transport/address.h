@@ -25,6 +25,10 @@ struct address_list {
 convoy_status address_resolve(const char *text, struct address_list *list, struct error *error);
 convoy_status address_resolve_host(const char *host, struct address *address, struct error *error);
 
+/* An address of this host's network interface, of `family` if it has one. */
+convoy_status address_of_interface(const char *name, int family, struct address *address,
+                                   struct error *error);
+
 /* Numeric addresses only, as peers announce them. Never blocks. */
 convoy_status address_parse(const char *text, struct address *address, struct error *error);
 

@@ -138,8 +138,8 @@ convoy_status mesh_connect(struct mesh *mesh, uint64_t deadline_ms, struct error
             mesh->base.suspects[peer] = !up && now > mesh->opened_ms + membership->link_timeout_ms / 2;
             missing = up ? missing : peer;
         }
-        mesh->base.connected = missing == membership->size;
-        if (mesh->base.connected)
+        mesh->connected = missing == membership->size;
+        if (mesh->connected)
             return CONVOY_OK;
         if (now > mesh->opened_ms + membership->link_timeout_ms)
             return mesh_link_failed(mesh, missing, ETIMEDOUT, error);

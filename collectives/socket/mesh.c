@@ -15,7 +15,8 @@ convoy_status mesh_link_failed(struct mesh *mesh, uint32_t peer, int cause, stru
 
 bool mesh_poll(struct mesh *mesh, size_t count, int timeout_ms) {
     mesh->polls[count] = (struct pollfd){.fd = mesh->base.membership.alarm->descriptor, .events = POLLIN};
-    return poll(mesh->polls, count + 1, timeout_ms) > (mesh->polls[count].revents != 0);
+    mesh->polls[count + 1] = (struct pollfd){.fd = mesh->bell, .events = POLLIN};
+    return poll(mesh->polls, count + 2, timeout_ms) > (mesh->polls[count].revents != 0);
 }
 
 static void socket_unlisten(struct endpoint *base) {
@@ -40,12 +41,12 @@ static convoy_status start_listening(struct socket_endpoint *endpoint, struct ad
     return CONVOY_OK;
 }
 
-static convoy_status socket_listen(const struct address *host, struct endpoint **created,
-                                   struct error *error) {
+static convoy_status socket_listen(const struct backend *backend, const struct address *host,
+                                   struct endpoint **created, struct error *error) {
     struct socket_endpoint *endpoint = calloc(1, sizeof *endpoint);
     if (!endpoint)
         return fail_memory(error);
-    endpoint->base.backend = &socket_backend;
+    endpoint->base.backend = backend;
     endpoint->listener = -1;
     endpoint->scratch = pages_allocate(SCRATCH_BYTES);
     convoy_status status = endpoint->scratch ? CONVOY_OK : fail_memory(error);
@@ -70,18 +71,50 @@ static void socket_close(struct group *group) {
     free(mesh);
 }
 
+static void socket_submit(struct group *group, struct collective *collective) {
+    mesh_submit((struct mesh *)group, collective);
+}
+
+static convoy_status socket_advance(struct group *group, uint64_t deadline_ms, struct error *error) {
+    struct mesh *mesh = (struct mesh *)group;
+    return mesh->connected ? mesh_transfer(mesh, deadline_ms, error) : mesh_connect(mesh, deadline_ms, error);
+}
+
+convoy_status mesh_find_hangups(struct mesh *mesh, struct error *error) {
+    uint32_t size = mesh->base.membership.size;
+    for (uint32_t i = 0; i < size; i++)
+        mesh->polls[i] = (struct pollfd){mesh->links[i].up ? mesh->links[i].socket : -1, .events = POLLRDHUP};
+    convoy_status status = CONVOY_OK;
+    if (poll(mesh->polls, size, 0) > 0)
+        for (uint32_t i = 0; i < size; i++)
+            status = mesh->polls[i].revents ? mesh_link_failed(mesh, i, 0, error) : status;
+    return status;
+}
+
+/* Buffers are touched only inside `advance`, so there is nothing to stop. But one broken link does not show
+ * which of its ends is at fault, and the state of the other links does. */
+static convoy_status socket_abort(struct group *group, struct error *error) {
+    struct mesh *mesh = (struct mesh *)group;
+    (void)error;
+    if (!mesh->mismatched)
+        mesh_find_hangups(mesh, &(struct error){0});
+    return CONVOY_OK;
+}
+
+const struct group_methods mesh_methods = {socket_submit, socket_advance, socket_abort, socket_close};
+
 static convoy_status socket_open(struct endpoint *endpoint, const struct membership *membership,
                                  struct group **group, struct error *error) {
     struct mesh *mesh = calloc(1, sizeof *mesh);
     if (!mesh)
         return fail_memory(error);
-    mesh->base.backend = &socket_backend;
-    mesh->base.membership = *membership;
+    mesh->base = (struct group){&mesh_methods, *membership, mesh->suspects};
+    mesh->bell = -1;
     mesh->endpoint = (struct socket_endpoint *)endpoint;
     mesh->links = calloc(membership->size, sizeof *mesh->links);
     for (uint32_t i = 0; mesh->links && i < membership->size; i++)
         mesh->links[i].socket = -1;
-    mesh->polls = calloc(membership->size + CALLER_LIMIT + 2, sizeof *mesh->polls);
+    mesh->polls = calloc(membership->size + CALLER_LIMIT + 3, sizeof *mesh->polls);
     mesh->sources = calloc(membership->size, sizeof *mesh->sources);
     if (!mesh->links || !mesh->polls || !mesh->sources) {
         socket_close(&mesh->base);
@@ -91,35 +124,4 @@ static convoy_status socket_open(struct endpoint *endpoint, const struct members
     return CONVOY_OK;
 }
 
-static void socket_submit(struct group *group, struct collective *collective) {
-    mesh_submit((struct mesh *)group, collective);
-}
-
-static convoy_status socket_advance(struct group *group, uint64_t deadline_ms, struct error *error) {
-    struct mesh *mesh = (struct mesh *)group;
-    return group->connected ? mesh_transfer(mesh, deadline_ms, error)
-                            : mesh_connect(mesh, deadline_ms, error);
-}
-
-/* Buffers are touched only inside `advance`, so there is nothing to stop. But one broken link does not show
- * which of its ends is at fault, and the state of the other links does. */
-static void socket_abort(struct group *group) {
-    struct mesh *mesh = (struct mesh *)group;
-    uint32_t size = group->membership.size;
-    for (uint32_t i = 0; i < size; i++)
-        mesh->polls[i] = (struct pollfd){mesh->links[i].up ? mesh->links[i].socket : -1, .events = POLLRDHUP};
-    if (!mesh->mismatched && poll(mesh->polls, size, 0) > 0)
-        for (uint32_t i = 0; i < size; i++)
-            group->suspects[i] |= mesh->polls[i].revents != 0;
-}
-
-const struct backend socket_backend = {
-    .name = "socket",
-    .listen = socket_listen,
-    .unlisten = socket_unlisten,
-    .open = socket_open,
-    .submit = socket_submit,
-    .advance = socket_advance,
-    .abort = socket_abort,
-    .close = socket_close,
-};
+const struct backend socket_backend = {"socket", .listen = socket_listen, socket_unlisten, socket_open};

@@ -59,6 +59,7 @@ struct link {
     struct greeting reply;
     size_t reply_received;
     uint64_t trouble_since_ms;
+    bool suspected;
     struct flow out, in;
     struct collective *sends, *receives; /* Waiting their turn. */
 };
@@ -81,6 +82,11 @@ struct mesh {
     struct pollfd *polls;
     const void **sources;
     uint64_t opened_ms, checked_ms;
+    /* While the links' data goes by another way: a descriptor that ends a wait, as a hangup then does; or -1.
+     */
+    int bell;
+    bool connected;
+    bool suspects[MAX_REPLICAS];
     bool mismatched; /* The suspects are then exactly those who issued something else. */
     struct collective *collective;
     struct schedule schedule;
@@ -96,9 +102,13 @@ static inline const char *mesh_name(const struct mesh *mesh, uint32_t member) {
 
 /* mesh.c */
 
+extern const struct group_methods mesh_methods;
+
 /* Blames `peer`. `cause` is an errno, or 0 for a link that the peer closed. */
 convoy_status mesh_link_failed(struct mesh *mesh, uint32_t peer, int cause, struct error *error);
-/* Polls the first `count` of mesh->polls, and the alarm. Returns whether any of the former is ready. */
+convoy_status mesh_find_hangups(struct mesh *mesh, struct error *error);
+/* Polls the first `count` of mesh->polls, the bell and the alarm. Returns whether any but the last is ready.
+ */
 bool mesh_poll(struct mesh *mesh, size_t count, int timeout_ms);
 
 /* connect.c */
@@ -109,6 +119,8 @@ convoy_status mesh_connect(struct mesh *mesh, uint64_t deadline_ms, struct error
 
 void mesh_submit(struct mesh *mesh, struct collective *collective);
 convoy_status mesh_transfer(struct mesh *mesh, uint64_t deadline_ms, struct error *error);
+/* Looks for links that have failed, without using them. */
+convoy_status mesh_watch(struct mesh *mesh, struct error *error);
 
 /* schedule.c: which bytes go where, and when. It does no I/O. */
 

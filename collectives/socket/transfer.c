@@ -108,7 +108,7 @@ static convoy_status mismatch(struct mesh *mesh, uint32_t peer, struct error *er
     const struct flow *flow = &mesh->links[peer].in;
     char ours[SIGNATURE_TEXT_SIZE], theirs[SIGNATURE_TEXT_SIZE];
     if (!mesh->mismatched)
-        memset(mesh->base.suspects, 0, sizeof mesh->base.suspects);
+        memset(mesh->base.suspects, 0, sizeof mesh->suspects);
     mesh->mismatched = mesh->base.suspects[peer] = true;
     return fail(error, CONVOY_MISMATCH, "%s issued %s, but %s %s %s", mesh_name(mesh, peer),
                 signature_describe(&flow->header.signature, theirs),
@@ -190,6 +190,8 @@ static convoy_status run_pass(struct mesh *mesh, struct pass *pass, struct error
 
 /* A cut network raises no error for many minutes, but it shows in what goes unacknowledged. */
 static convoy_status check_links(struct mesh *mesh, uint64_t now, struct error *error) {
+    if (now < mesh->checked_ms + CHECK_MS)
+        return CONVOY_OK;
     uint64_t timeout = mesh->base.membership.link_timeout_ms;
     bool continuous = now < mesh->checked_ms + timeout / 2;
     mesh->checked_ms = now;
@@ -201,18 +203,25 @@ static convoy_status check_links(struct mesh *mesh, uint64_t now, struct error *
         else if (!link->trouble_since_ms || !continuous)
             link->trouble_since_ms = now;
         uint64_t trouble = link->trouble_since_ms ? now - link->trouble_since_ms : 0;
-        mesh->base.suspects[peer] = trouble > timeout / 2;
+        bool suspect = trouble > timeout / 2;
+        if (suspect != link->suspected) /* Another mesh may share the list. */
+            mesh->base.suspects[peer] = link->suspected = suspect;
         if (trouble > timeout)
             status = mesh_link_failed(mesh, peer, ETIMEDOUT, error);
     }
     return status;
 }
 
+convoy_status mesh_watch(struct mesh *mesh, struct error *error) {
+    return mesh_find_hangups(mesh, error) ? error->status : check_links(mesh, clock_ms(), error);
+}
+
 static void wait_for_sockets(struct mesh *mesh, uint64_t deadline_ms) {
     uint32_t size = mesh->base.membership.size;
     for (uint32_t i = 0; i < size; i++) {
         const struct link *link = &mesh->links[i];
-        short events = (short)((link->in.blocked ? POLLIN : 0) | (link->out.blocked ? POLLOUT : 0));
+        short events = (short)((link->in.blocked ? POLLIN : 0) | (link->out.blocked ? POLLOUT : 0) |
+                               (mesh->bell >= 0 ? POLLRDHUP : 0));
         mesh->polls[i] = (struct pollfd){events ? link->socket : -1, .events = events};
     }
     bool ready = false;
@@ -240,9 +249,10 @@ convoy_status mesh_transfer(struct mesh *mesh, uint64_t deadline_ms, struct erro
         if (!pass.moved)
             wait_for_sockets(mesh, deadline_ms);
         uint64_t now = clock_ms();
-        if (now >= mesh->checked_ms + CHECK_MS && check_links(mesh, now, error))
+        if (check_links(mesh, now, error))
             return error->status;
-        if (now >= deadline_ms || atomic_load(&mesh->base.membership.alarm->raised))
+        if (now >= deadline_ms || (!pass.moved && mesh->bell >= 0) ||
+            atomic_load(&mesh->base.membership.alarm->raised))
             return CONVOY_PENDING;
     }
 }

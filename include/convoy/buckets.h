@@ -22,7 +22,8 @@ typedef struct convoy_bucket_options {
     bool in_place;
 } convoy_bucket_options;
 
-/* Only the count and type of each gradient matter. All replicas must give the same ones and the same
+/* The gradients give counts and types, and need no data. They are all in one memory, where the means are too;
+ * on the GPU, all work is on the first one's stream. All replicas must give the same ones and the same
  * `bucket_bytes`. `options` may be NULL. Returns CONVOY_INVALID for a wrong argument, or CONVOY_SYSTEM. */
 convoy_status convoy_buckets_create(const convoy_tensor *gradients, size_t count,
                                     const convoy_bucket_options *options, convoy_buckets **buckets);

@@ -9,7 +9,11 @@
  * commit. A wrong argument returns CONVOY_INVALID and ends the loop.
  *
  * A step survives the loss of a replica if it used only all-reduces whose outputs overlap no input,
- * and read no result through a future. Otherwise such a loss discards it. */
+ * and read no result through a future. Otherwise such a loss discards it.
+ *
+ * Input and output are in the same memory, on every member. On the GPU, a collective runs on a stream of its
+ * own after what was queued on its tensors' stream. docs/backends.md tells how NCCL differs from the others.
+ */
 #ifndef CONVOY_COLLECTIVES_H
 #define CONVOY_COLLECTIVES_H
 
@@ -90,7 +94,8 @@ convoy_status convoy_issue(convoy_manager *manager, const convoy_collective *col
 
 /* Blocks until the result is whole and normalised (CONVOY_OK), the step is lost (CONVOY_DISCARDED), or
  * `timeout_ms` has passed (CONVOY_PENDING; the collective goes on). A negative timeout leaves only the
- * manager's own. It waits through a regroup. */
+ * manager's own. It waits through a regroup. With NCCL it returns once the collective is queued, and
+ * makes the tensors' stream wait for the result. */
 convoy_status convoy_future_wait(convoy_future *future, int64_t timeout_ms);
 
 /* The same without blocking. */

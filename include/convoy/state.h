@@ -27,7 +27,8 @@ typedef struct convoy_state_callbacks {
     /* Lists the tensors with convoy_state_put. They are copied after it returns, so they must stay valid
      * until the call to the manager that caused it returns. */
     convoy_status (*save)(void *context, convoy_state *state);
-    /* Replaces the state with a verified copy of what a peer saved. Copy the data out: do not keep it. */
+    /* Replaces the state with a verified copy of what a peer saved. Its tensors are on the host. Copy the
+     * data out before returning. */
     convoy_status (*load)(void *context, const convoy_state *state);
     void *context;
     bool local; /* As for convoy_track_local. */

@@ -47,6 +47,11 @@ typedef enum convoy_dtype {
     CONVOY_U8,
 } convoy_dtype;
 
+typedef enum convoy_memory {
+    CONVOY_HOST = 0,
+    CONVOY_CUDA, /* A process uses one GPU. Select it before convoy_open. */
+} convoy_memory;
+
 #define CONVOY_MAX_DIMENSIONS 8
 
 /* A view of contiguous memory that the caller owns. Calls copy the view, never the data. */
@@ -56,6 +61,10 @@ typedef struct convoy_tensor {
     convoy_dtype dtype;
     uint32_t dimensions; /* Optional: 0 means a flat array. Otherwise `shape` multiplies to `count`. */
     uint64_t shape[CONVOY_MAX_DIMENSIONS];
+    convoy_memory memory;
+    /* The cudaStream_t on which the caller uses it; NULL is the default stream. Convoy touches the tensor
+     * only after the work that was queued there before the call. */
+    void *stream;
 } convoy_tensor;
 
 typedef enum convoy_log_level {

@@ -1,5 +1,9 @@
-"""Random faults on real processes. Usage: python -m tests.support.chaos [FAULTS [FIRST_SEED]]"""
+"""Random faults on real processes. Usage: python -m tests.support.chaos [FAULTS [FIRST_SEED]]
 
+It takes CONVOY_BACKEND from the environment. With nccl, the tensors are on the GPU.
+"""
+
+import os
 import random
 import re
 import shutil
@@ -36,6 +40,8 @@ class Chaos:
         if seed % 2:
             cluster.settings |= {"checkpoint_dir": cluster.folder / "store", "checkpoint_every": 20}
         cluster.arguments = ["delay_ms=5", "gradient=40000", "ballast=300000", "adam"]
+        cluster.settings["backend"] = backend = os.environ.get("CONVOY_BACKEND", "socket")
+        cluster.arguments += ["cuda"] * (backend == "nccl")
         cluster.arguments += self.random.choice([[], [], ["read"], ["in_place", "gather"]])
         self.replicas = {name: cluster.ranks(name, self.rank_count) for name in self.names}
 

@@ -72,14 +72,14 @@ static convoy_status advance_collective(struct mesh *mesh, uint64_t deadline_ms,
     }
     if (!is_vote && (is_due("break") || fires_once("reset")))
         reset_links(mesh);
-    convoy_status status = socket_backend.advance(group, 0, error);
+    convoy_status status = mesh_methods.advance(group, 0, error);
     if (!is_vote && last.step == collective->signature.step && last.group != group->membership.id)
         pass_point("replay");
     last.group = group->membership.id;
     last.step = collective->signature.step;
     pass_point(is_vote ? "vote" : "reduce");
     if (status == CONVOY_PENDING)
-        status = socket_backend.advance(group, deadline_ms, error);
+        status = mesh_methods.advance(group, deadline_ms, error);
     if (is_vote || !is_error(status) || !fires_once("lie"))
         return status;
     memset(collective->output, 0x42, collective->output_bytes);
@@ -90,29 +90,22 @@ static convoy_status advance_collective(struct mesh *mesh, uint64_t deadline_ms,
 static convoy_status faulty_advance(struct group *group, uint64_t deadline_ms, struct error *error) {
     struct mesh *mesh = (struct mesh *)group;
     if (group->membership.size == 1 || !strncmp(group->membership.peers->name, "rank ", 5))
-        return socket_backend.advance(group, deadline_ms, error);
-    if (group->connected && mesh->collective)
+        return mesh_methods.advance(group, deadline_ms, error);
+    if (mesh->connected && mesh->collective)
         return advance_collective(mesh, deadline_ms, error);
-    convoy_status status = socket_backend.advance(group, 0, error);
+    convoy_status status = mesh_methods.advance(group, 0, error);
     pass_point("connect");
-    return status == CONVOY_PENDING ? socket_backend.advance(group, deadline_ms, error) : status;
+    return status == CONVOY_PENDING ? mesh_methods.advance(group, deadline_ms, error) : status;
 }
 
 static struct backend faulty_backend;
-
-static convoy_status faulty_listen(const struct address *host, struct endpoint **endpoint,
-                                   struct error *error) {
-    convoy_status status = socket_backend.listen(host, endpoint, error);
-    if (!status)
-        (*endpoint)->backend = &faulty_backend;
-    return status;
-}
+static struct group_methods faulty_methods;
 
 static convoy_status faulty_open(struct endpoint *endpoint, const struct membership *membership,
                                  struct group **group, struct error *error) {
     convoy_status status = socket_backend.open(endpoint, membership, group, error);
     if (!status)
-        (*group)->backend = &faulty_backend;
+        (*group)->methods = &faulty_methods;
     return status;
 }
 
@@ -151,12 +144,12 @@ __typeof__(snapshot_server_publish) __real_snapshot_server_publish, __wrap_snaps
 
 convoy_status __wrap_backend_find(const char *name, const struct backend **backend, struct error *error) {
     convoy_status status = __real_backend_find(name, backend, error);
-    if (status || !*armed)
+    if (status || !*armed || *backend != &socket_backend)
         return status;
     faulty_backend = socket_backend;
-    faulty_backend.listen = faulty_listen;
     faulty_backend.open = faulty_open;
-    faulty_backend.advance = faulty_advance;
+    faulty_methods = mesh_methods;
+    faulty_methods.advance = faulty_advance;
     *backend = &faulty_backend;
     return CONVOY_OK;
 }

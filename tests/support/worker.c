@@ -6,6 +6,7 @@
 #include "base/hash.h"
 #include "base/secret.h"
 #include "tests/support/faults.h"
+#include "training/memory.h"
 #include <convoy/convoy.h>
 #include <inttypes.h>
 #include <math.h>
@@ -39,6 +40,7 @@
     X(flip_at, NEVER)    /* Flip a bit of its state after this step. */                                      \
     X(forgetful, 0)      /* Load the moments wrongly. */                                                     \
     X(samples, 0)        /* Draw batches of 7 from this many, and print those of its own. */                 \
+    X(cuda, 0)           /* Keep the ballast on the GPU, and take the gradient there. */                     \
     X(odd_type, 0)                                                                                           \
     X(odd_order, 0)                                                                                          \
     X(hold_ms, 0)                                                                                            \
@@ -55,6 +57,8 @@ static struct { int64_t digest, applied; } model;
 static uint8_t *ballast;
 static float *moments, *own, *mean;
 static struct { double sum, least, most; } own_extremes, extremes;
+static convoy_tensor place; /* Of the next three, which on the host are the buffers above. */
+static void *placed_ballast, *placed_own, *placed_mean;
 static convoy_step current;
 static int32_t members[1024];
 static uint64_t samples[1024], sample_count, ahead[4], ahead_count;
@@ -64,6 +68,14 @@ static void expect(bool holds, const char *what) {
         return;
     fprintf(stderr, "WRONG RESULT: %s\n", what);
     _Exit(70);
+}
+
+static void *place_buffer(void *buffer, size_t size) {
+    return settings.cuda ? memory_allocate(&place, size) : buffer;
+}
+
+static void await_stream(void) {
+    expect(!settings.cuda || !gpu->drain(place.stream, &(struct error){0}), "the GPU has failed");
 }
 
 static float gradient_of(uint64_t batch, uint32_t rank, size_t element) {
@@ -121,7 +133,9 @@ static void track_state(void) {
     if (settings.untracked)
         return;
     convoy_track(manager, "model", &(convoy_tensor){&model, 2, CONVOY_I64});
-    convoy_track(manager, "ballast", &(convoy_tensor){ballast, settings.ballast, CONVOY_U8});
+    convoy_track(
+        manager, "ballast",
+        &(convoy_tensor){placed_ballast, settings.ballast, CONVOY_U8, .memory = place.memory, place.stream});
     if (settings.adam)
         convoy_track_callbacks(manager, "adam", &(convoy_state_callbacks){save_moments, load_moments});
 }
@@ -176,15 +190,15 @@ static void reduce_extremes(void) {
 
 /* The ranks must be in the same attempt at the same step. */
 static void check_ranks(const convoy_step *step) {
-    static int64_t place, sum;
-    place = (int64_t)step->index * 1000 + step->retries;
+    static int64_t attempt, sum;
+    attempt = (int64_t)step->index * 1000 + step->retries;
     convoy_collective inside = {.scope = CONVOY_INSIDE_REPLICA,
-                                .input = &(convoy_tensor){&place, 1, CONVOY_I64},
+                                .input = &(convoy_tensor){&attempt, 1, CONVOY_I64},
                                 .output = &(convoy_tensor){&sum, 1, CONVOY_I64}};
     convoy_future *future = NULL;
     convoy_issue(manager, &inside, &future);
     if (convoy_future_wait(future, -1) == CONVOY_OK)
-        expect(sum == place * step->ranks, "the ranks of this replica are out of step");
+        expect(sum == attempt * step->ranks, "the ranks of this replica are out of step");
 }
 
 static void communicate(const convoy_step *step) {
@@ -193,8 +207,10 @@ static void communicate(const convoy_step *step) {
     check_ranks(step);
     if (settings.extremes && settings.odd_order)
         reduce_extremes();
-    convoy_allreduce(manager, &(convoy_tensor){own, settings.gradient, dtype},
-                     &(convoy_tensor){mean, settings.gradient, dtype}, CONVOY_MEAN, &future);
+    convoy_tensor input = memory_view(&place, placed_own, settings.gradient, dtype),
+                  output = memory_view(&place, placed_mean, settings.gradient, dtype);
+    memory_copy(&place, placed_own, own, tensor_bytes(&input));
+    convoy_allreduce(manager, &input, &output, CONVOY_MEAN, &future);
     if (settings.extremes && !settings.odd_order)
         reduce_extremes();
     memset(members, 0xff, step->member_count * sizeof *members);
@@ -204,8 +220,8 @@ static void communicate(const convoy_step *step) {
                          &(convoy_tensor){members, step->member_count, CONVOY_I32}, NULL);
     if (settings.bad_batch != NEVER)
         convoy_future_then(future, veto_if_not_a_number, mean);
-    if (settings.read)
-        convoy_future_wait(future, -1);
+    if (settings.read && convoy_future_wait(future, -1) == CONVOY_OK)
+        memory_copy(&place, mean, placed_mean, tensor_bytes(&output));
     if (step->index >= settings.veto_from ||
         (settings.veto_once && step->index % settings.veto_once == 0 && !step->retries))
         convoy_veto(manager, "told to");
@@ -239,6 +255,9 @@ static void update(void) {
     model.applied++;
     for (size_t i = 0; i < settings.ballast; i += 4096)
         ballast[i] = (uint8_t)model.digest;
+    /* Only a part, so that what a heal brought must last. */
+    size_t at = (size_t)model.applied * 4096 % settings.ballast;
+    memory_copy(&place, (uint8_t *)placed_ballast + at, ballast + at, 1);
     if (settings.adam && !moments)
         moments = calloc(settings.gradient, sizeof *moments);
     for (size_t i = 0; moments && i < settings.gradient; i++)
@@ -256,12 +275,18 @@ static void train(void) {
             print_event("begin", step.index, "");
         compute(&step);
         communicate(&step);
-        if (convoy_commit(manager) != CONVOY_OK)
+        convoy_status outcome = convoy_commit(manager);
+        if (!settings.read && outcome == CONVOY_OK)
+            memory_copy(&place, mean, placed_mean, settings.gradient * sizeof *mean);
+        if (!is_error(outcome))
+            await_stream();
+        if (outcome != CONVOY_OK)
             continue;
         check_results(&step);
         update();
         print_event("commit", step.index, before.tag);
         ballast[1] ^= step.index == settings.flip_at;
+        memory_copy(&place, (uint8_t *)placed_ballast + 1, ballast + 1, step.index == settings.flip_at);
         while (step.index == settings.spin_after)
             clock_sleep_ms(10);
     }
@@ -294,6 +319,16 @@ int main(int count, char **arguments) {
     ballast = calloc(settings.ballast, 1);
     own = calloc(settings.gradient, sizeof *own);
     mean = settings.in_place ? own : calloc(settings.gradient, sizeof *mean);
+    struct error error;
+    if (settings.cuda && device_open(NULL, &error)) {
+        fprintf(stderr, "worker: %s\n", error.text);
+        return 2;
+    }
+    if (settings.cuda)
+        place = (convoy_tensor){.memory = CONVOY_CUDA, .stream = gpu->stream_create()};
+    placed_ballast = place_buffer(ballast, settings.ballast);
+    placed_own = place_buffer(own, settings.gradient * sizeof *own);
+    placed_mean = settings.in_place ? placed_own : place_buffer(mean, settings.gradient * sizeof *mean);
     sigaction(SIGTERM, &(struct sigaction){.sa_handler = on_signal}, NULL);
     sigaction(SIGINT, &(struct sigaction){.sa_handler = on_signal}, NULL);
     convoy_open(&(convoy_options){.size = sizeof(convoy_options), .steps = settings.steps}, &manager);
@@ -305,6 +340,14 @@ int main(int count, char **arguments) {
     }
     train();
     signal(SIGTERM, SIG_IGN);
-    print_event(convoy_status_name(convoy_outcome(manager)), (uint64_t)model.applied, "");
-    return convoy_close(manager);
+    if (convoy_outcome(manager) != CONVOY_SYSTEM) /* Its stream may never get any further. */
+        print_event(convoy_status_name(convoy_outcome(manager)), (uint64_t)model.applied, "");
+    int status = convoy_close(manager);
+    if (settings.cuda && status != CONVOY_SYSTEM) {
+        await_stream();
+        gpu->release(placed_ballast, false);
+        gpu->release(placed_own, false);
+        gpu->release(settings.in_place ? NULL : placed_mean, false);
+    }
+    return status;
 }

@@ -1,96 +1,13 @@
-/* Holds a back end to the contract of collectives/backend.h. Usage: conformance BACKEND. Members are threads.
- */
-#include "collectives/backend.h"
+/* Holds a back end to the contract of collectives/backend.h. Usage: test-conformance BACKEND [cuda] */
+#include "base/hash.h"
 #include "collectives/reduce.h"
-#include "tests/unit/unit.h"
-#include <unistd.h>
+#include "collectives/scalar.h"
+#include "tests/unit/team.h"
+#include <math.h>
 
-enum { MOST = 5, PATIENCE_MS = 30000 };
-
-static const struct backend *backend;
-
-struct member {
-    struct team *team;
-    uint32_t self;
-    const char *secret;
-    struct alarm alarm;
-    struct endpoint *endpoint;
-    struct group *group;
-    struct error error;
-};
-
-struct team {
-    uint32_t size;
-    uint64_t link_timeout_ms;
-    void (*act)(struct member *member);
-    pthread_barrier_t barrier;
-    struct peer peers[MOST];
-    struct member members[MOST];
-};
-
-static convoy_status join(struct member *member, uint64_t id) {
-    const struct team *team = member->team;
-    if (member->group)
-        backend->close(member->group);
-    struct membership membership = {id,          member->secret,        member->self,  team->size,
-                                    team->peers, team->link_timeout_ms, &member->alarm};
-    CHECK(!backend->open(member->endpoint, &membership, &member->group, &member->error));
-    return backend->advance(member->group, clock_ms() + PATIENCE_MS, &member->error);
-}
-
-static void *run_member(void *argument) {
-    struct member *member = argument;
-    member->team->act(member);
-    pthread_barrier_wait(&member->team->barrier);
-    return NULL;
-}
-
-static void run_team(uint32_t size, uint64_t link_timeout_ms, void (*act)(struct member *)) {
-    static const char *const names[MOST] = {"alpha", "beta", "gamma", "delta", "epsilon"};
-    struct team team = {size, link_timeout_ms, act};
-    struct address host;
-    struct error error;
-    CHECK(!address_parse("127.0.0.1:0", &host, &error) && !pthread_barrier_init(&team.barrier, NULL, size));
-    for (uint32_t i = 0; i < size; i++) {
-        struct member *member = &team.members[i];
-        *member = (struct member){&team, i, "secret"};
-        CHECK(alarm_init(&member->alarm) && !backend->listen(&host, &member->endpoint, &error));
-        team.peers[i] = (struct peer){names[i], member->endpoint->address};
-    }
-    in_parallel(run_member, team.members, sizeof *team.members, size);
-    for (uint32_t i = 0; i < size; i++) {
-        if (team.members[i].group)
-            backend->close(team.members[i].group);
-        backend->unlisten(team.members[i].endpoint);
-        close(team.members[i].alarm.descriptor);
-    }
-}
-
-static struct collective prepare(struct member *member, convoy_collective request) {
-    struct collective collective;
-    CHECK(!collective_prepare(&collective, &request, member->self, member->team->size, &member->error));
-    return collective;
-}
-
-static convoy_status finish(struct member *member, const struct collective *collective) {
-    convoy_status status = CONVOY_OK;
-    while (!status && !collective->done)
-        status = backend->advance(member->group, clock_ms() + PATIENCE_MS, &member->error);
-    return status;
-}
-
-static convoy_status perform(struct member *member, convoy_collective request, double weight) {
-    struct collective collective = prepare(member, request);
-    collective.weight = weight;
-    backend->submit(member->group, &collective);
-    convoy_status status = finish(member, &collective);
-    if (status)
-        backend->abort(member->group);
-    return status;
-}
-
-/* Any member can make any other's input. Floats get exponents near 0, so that sums round but stay finite. */
-static convoy_tensor make_input(uint64_t seed, uint32_t owner, convoy_dtype dtype, size_t count) {
+/* Any member can make any other's input. Unless `wild`, floats get exponents near 0, so that sums round but
+ * stay finite. */
+static convoy_tensor make_input(uint64_t seed, uint32_t owner, convoy_dtype dtype, size_t count, bool wild) {
     static const uint8_t tops[DTYPE_COUNT] = {
         [CONVOY_F32] = 0x3f, [CONVOY_F64] = 0x3f, [CONVOY_F16] = 0x3c, [CONVOY_BF16] = 0x3f};
     size_t size = dtype_size(dtype);
@@ -98,7 +15,7 @@ static convoy_tensor make_input(uint64_t seed, uint32_t owner, convoy_dtype dtyp
     uint64_t random = seed * 31 + owner;
     for (size_t i = 0; i < count * size; i += 4)
         memcpy(bytes + i, &(uint32_t){(uint32_t)next_random(&random)}, 4);
-    for (size_t i = size - 1; tops[dtype] && i < count * size; i += size)
+    for (size_t i = size - 1; tops[dtype] && !wild && i < count * size; i += size)
         bytes[i] = (bytes[i] & 0x80) | tops[dtype];
     return (convoy_tensor){bytes, count, dtype};
 }
@@ -151,29 +68,57 @@ static void compute_expected(const struct trial *trial, const convoy_tensor *inp
         reduce(&reduction);
 }
 
+/* NCCL adds floats in an order of its own, and rounds on the way. */
+static double tolerance_of(const struct trial *trial) {
+    static const double tolerances[DTYPE_COUNT] = {
+        [CONVOY_F32] = 1e-5, [CONVOY_F64] = 1e-14, [CONVOY_BF16] = 0.2};
+    bool adds = (trial->kind == CONVOY_ALLREDUCE || trial->kind == CONVOY_REDUCE_SCATTER) &&
+                trial->reduction <= CONVOY_MEAN;
+    return adds && team_memory && !strcmp(team_backend, "nccl") ? tolerances[trial->dtype] : 0;
+}
+
+static void check_output(struct member *member, const struct trial *trial, const void *output,
+                         const void *expected, size_t bytes) {
+    struct team *team = member->team;
+    double tolerance = tolerance_of(trial);
+    CHECK(tolerance > 0 || !memcmp(output, expected, bytes));
+    for (size_t i = 0; tolerance > 0 && i < trial->block; i++)
+        CHECK(fabs(trial->dtype == CONVOY_F64 ? ((const double *)output)[i] - ((const double *)expected)[i]
+                                              : float_at(output, trial->dtype, i) -
+                                                    float_at(expected, trial->dtype, i)) <= tolerance);
+    if (tolerance == 0 || trial->kind != CONVOY_ALLREDUCE)
+        return;
+    team->hashes[member->self] = hash_bytes(output, bytes, 0);
+    pthread_barrier_wait(&team->barrier);
+    CHECK(team->hashes[member->self] == team->hashes[0]);
+    pthread_barrier_wait(&team->barrier);
+}
+
 static void run_trial(struct member *member, const struct trial *trial) {
     uint32_t self = member->self, size = member->team->size;
     convoy_collective_kind kind = trial->kind;
     size_t bytes = trial->block * dtype_size(trial->dtype);
-    size_t input_blocks = kind == CONVOY_REDUCE_SCATTER || kind == CONVOY_ALLTOALL ? size : 1;
-    size_t output_blocks = kind == CONVOY_ALLGATHER || kind == CONVOY_ALLTOALL ? size : 1;
+    size_t input_blocks = collective_input_blocks(kind, size),
+           output_blocks = collective_output_blocks(kind, size);
     convoy_tensor inputs[MOST] = {0};
     for (uint32_t i = 0; i < size; i++)
-        inputs[i] = make_input(trial->seed, i, trial->dtype, trial->block * input_blocks);
-    uint8_t *expected = malloc(size * bytes + 1), *space = malloc(2 * bytes * size + 1);
+        inputs[i] = make_input(trial->seed, i, trial->dtype, trial->block * input_blocks,
+                               trial->seed % 3 == 0 && tolerance_of(trial) == 0);
+    uint8_t *expected = malloc(size * bytes + 1), *space = calloc(2 * bytes * size + 1, 1);
     compute_expected(trial, inputs, self, size, expected);
 
-    convoy_tensor input = {space, trial->block * input_blocks, trial->dtype};
-    convoy_tensor output = {space + (trial->in_place ? 0 : size * bytes), trial->block * output_blocks,
-                            trial->dtype};
-    if (trial->in_place && input_blocks != output_blocks)
-        (kind == CONVOY_ALLGATHER ? &input : &output)->data = space + self * bytes;
+    size_t input_at = trial->in_place && input_blocks < output_blocks ? self * bytes : 0;
+    size_t output_at = !trial->in_place ? size * bytes : input_blocks > output_blocks ? self * bytes : 0;
     CHECK(inputs[self].data);
-    memcpy(input.data, inputs[self].data, input_blocks * bytes);
+    memcpy(space + input_at, inputs[self].data, input_blocks * bytes);
+    uint8_t *uploaded = upload(member, space, 2 * bytes * size);
+    convoy_tensor input = view(member, uploaded + input_at, trial->block * input_blocks, trial->dtype);
+    convoy_tensor output = view(member, uploaded + output_at, trial->block * output_blocks, trial->dtype);
     CHECK(!perform(member, (convoy_collective){kind, .input = &input, &output, trial->reduction, trial->root},
                    trial->weights[self]));
-    CHECK(!memcmp(output.data, expected, output_blocks * bytes));
-    CHECK(trial->in_place || !memcmp(input.data, inputs[self].data, input_blocks * bytes));
+    download(member, uploaded, space, 2 * bytes * size);
+    check_output(member, trial, space + output_at, expected, output_blocks * bytes);
+    CHECK(trial->in_place || !memcmp(space, inputs[self].data, input_blocks * bytes));
     for (uint32_t i = 0; i < size; i++)
         free(inputs[i].data);
     free(expected);
@@ -186,6 +131,10 @@ static void run_trials(struct member *member) {
         struct trial trial = draw_trial(seed * MOST + member->team->size, member->team->size);
         run_trial(member, &trial);
     }
+    /* Enough for several rounds and segments. */
+    for (convoy_collective_kind kind = 0; kind < CONVOY_SEND && member->team->size == 2; kind++)
+        run_trial(member, &(struct trial){
+                              1, kind, CONVOY_I64, CONVOY_MAX, 2300001, kind != CONVOY_ALLTOALL, 1, {1, 1}});
 }
 
 static void every_collective_gives_the_expected_bits(void **state) {
@@ -199,26 +148,27 @@ static void pass_around(struct member *member) {
     uint32_t size = member->team->size, next = (member->self + 1) % size,
              previous = (member->self + size - 1) % size;
     size_t counts[] = {16 * MIB, 0, 5};
-    convoy_tensor sent[3], received[3];
+    convoy_tensor hosted[6], tensors[6];
     struct collective operations[6];
     CHECK(!join(member, 1));
-    for (size_t i = 0; i < 3; i++) {
-        sent[i] = make_input(i, member->self, CONVOY_U8, counts[i]);
-        received[i] = make_input(9, 0, CONVOY_U8, counts[i]);
-        operations[i] = prepare(member, (convoy_collective){CONVOY_SEND, .input = &sent[i], .peer = next});
-        operations[3 + i] =
-            prepare(member, (convoy_collective){CONVOY_RECEIVE, .output = &received[i], .peer = previous});
+    for (size_t i = 0; i < 6; i++) {
+        hosted[i] = make_input(i, member->self, CONVOY_U8, counts[i % 3], true);
+        tensors[i] = view(member, upload(member, hosted[i].data, counts[i % 3]), counts[i % 3], CONVOY_U8);
+        operations[i] =
+            prepare(member, (convoy_collective){i < 3 ? CONVOY_SEND : CONVOY_RECEIVE, .input = &tensors[i],
+                                                &tensors[i], .peer = i < 3 ? next : previous});
     }
     for (size_t i = 0; i < 6; i++)
-        backend->submit(member->group, &operations[i]);
+        group_submit(member->group, &operations[i]);
     for (size_t i = 0; i < 6; i++)
         CHECK(!finish(member, &operations[i]));
-    for (size_t i = 0; i < 3; i++) {
-        convoy_tensor expected = make_input(i, previous, CONVOY_U8, counts[i]);
-        CHECK(!memcmp(received[i].data, expected.data, counts[i]));
+    for (size_t i = 0; i < 6; i++) {
+        convoy_tensor expected =
+            make_input(i % 3, i < 3 ? member->self : previous, CONVOY_U8, counts[i % 3], true);
+        download(member, tensors[i].data, hosted[i].data, expected.count);
+        CHECK(!memcmp(hosted[i].data, expected.data, expected.count));
         free(expected.data);
-        free(sent[i].data);
-        free(received[i].data);
+        free(hosted[i].data);
     }
 }
 
@@ -229,9 +179,11 @@ static void sends_and_receives_run_together_and_in_order(void **state) {
 }
 
 static convoy_status sum_zeros(struct member *member, size_t count) {
-    convoy_tensor tensor = {calloc(count, sizeof(float)), count};
+    float *zeros = calloc(count, sizeof *zeros);
+    convoy_tensor tensor = view(member, upload(member, zeros, count * sizeof *zeros), count, CONVOY_F32);
     convoy_status status = perform(member, (convoy_collective){.input = &tensor, &tensor}, 1);
-    free(tensor.data);
+    download(member, tensor.data, zeros, 0);
+    free(zeros);
     return status;
 }
 
@@ -281,7 +233,7 @@ static void lose_a_member(struct member *member) {
     CHECK(!join(member, 1));
     pthread_barrier_wait(&member->team->barrier);
     if (member->self == 1) {
-        backend->close(member->group);
+        group_close(member->group);
         member->group = NULL;
         return;
     }
@@ -307,8 +259,9 @@ static void a_member_without_the_secret_cannot_connect(void **state) {
 }
 
 int main(int count, char **arguments) {
-    struct error error;
-    CHECK(count == 2 && !backend_find(arguments[1], &backend, &error));
+    CHECK(count == 2 || (count == 3 && !strcmp(arguments[2], "cuda")));
+    team_backend = arguments[1];
+    team_memory = count == 3 ? CONVOY_CUDA : CONVOY_HOST;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_collective_gives_the_expected_bits),
         cmocka_unit_test(sends_and_receives_run_together_and_in_order),

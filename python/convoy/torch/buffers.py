@@ -31,7 +31,7 @@ class Buffers:
 
     def _allocate(self, buffers: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         sizes = [-(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT for buffer in buffers]
-        whole = torch.zeros(_ALIGNMENT + sum(sizes), dtype=torch.uint8)
+        whole = torch.zeros(_ALIGNMENT + sum(sizes), dtype=torch.uint8, device=buffers[0].device)
         pieces = whole[_ALIGNMENT:].split_with_sizes(sizes)
         return whole, [
             piece[: buffer.nbytes].view(buffer.dtype).view(buffer.shape)

@@ -28,9 +28,8 @@ def _reached_by(loss: Tensor) -> set[int] | None:
         kind = type(node).__name__
         if kind == "AccumulateGrad":
             reached.add(id(node.variable))
-        elif (
-            "Checkpoint" in kind
-        ):  # A reentrant one runs backward passes of its own, which the graph does not show.
+        elif "Checkpoint" in kind:
+            # A reentrant one runs backward passes of its own, which the graph does not show.
             return None
         for following, _ in node.next_functions:
             if following is not None and following not in seen:
@@ -52,6 +51,8 @@ class Gradients:
         self._names, self._parameters = list(parameters), list(parameters.values())
         self._any_sharded = any(map(tensors.is_sharded, self._parameters))
         parts = [tensors.local(parameter) for parameter in self._parameters]
+        device = tensors.device_of(parameters)
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None  # The buckets'.
         self._buckets = self._create(parts, bucket_bytes)
         self._means = [self._mean_of(index, part) for index, part in enumerate(parts)]
         self._strides = [tensors.local(mean).stride() for mean in self._means]
@@ -71,22 +72,24 @@ class Gradients:
                 raise TypeError(
                     f"the parameter {name} is {part.dtype}, whose gradients Convoy cannot average"
                 )
-        shapes = ffi.new(
-            "convoy_tensor[]", [(ffi.NULL, part.numel(), tensors.DTYPES[part.dtype]) for part in parts]
-        )
+        shapes = ffi.new("convoy_tensor[]", tensors.flat_views(parts))
         options = ffi.new(
             "convoy_bucket_options *", (ffi.sizeof("convoy_bucket_options"), bucket_bytes, self._in_place)
         )
         slot = ffi.new("convoy_buckets **")
         if lib.convoy_buckets_create(shapes, len(parts), options, slot):
-            raise MemoryError("there is no memory for the means of the gradients")
+            raise MemoryError(
+                "there is no memory for the means of the gradients, or Convoy cannot use the GPU"
+            )
         return ffi.gc(slot[0], lib.convoy_buckets_destroy)
 
     def _mean_of(self, index: int, part: Tensor) -> Tensor:
         # The tensor may outlive the job, so it holds on to the buckets.
         address = ffi.gc(lib.convoy_buckets_mean(self._buckets, index), lambda _, keep=self._buckets: None)
         dense = torch.empty_like(part, device="meta")
-        mean = tensors.over(address, part.numel(), part.dtype).as_strided(part.shape, dense.stride())
+        mean = tensors.over(address, part.numel(), part.dtype, part.device).as_strided(
+            part.shape, dense.stride()
+        )
         parameter = self._parameters[index]
         return tensors.sharded_like(parameter, mean) if tensors.is_sharded(parameter) else mean
 
@@ -98,8 +101,19 @@ class Gradients:
         for parameter in self._parameters:
             parameter.grad = None
 
+    def _join_streams(self) -> None:
+        """The program may be on another stream than it was in `join`."""
+        if (
+            self._stream is not None
+            and (current := torch.cuda.current_stream(self._stream.device)) != self._stream
+        ):
+            self._stream.wait_stream(current)
+            current.wait_stream(self._stream)
+
     def begin(self) -> None:
+        self._join_streams()
         lib.convoy_buckets_begin(self._buckets)
+        self._join_streams()
         self._stale, self._sent = self._sent, {}
         self._manager.in_flight.append(self._buckets)
         if not self._in_place or self._any_sharded:
@@ -145,6 +159,7 @@ class Gradients:
         gradient = parameter.grad
         self._sent[index] = (gradient, 0 if gradient is None else gradient._version)
         address = ffi.cast("void *", self._address(index, gradient))
+        self._join_streams()
         self._manager.check(lib.convoy_buckets_add(self._buckets, self._manager.handle, index, address))
 
     def last_backward(self, loss: Tensor, before_sending: Callable[[], None]) -> None:
@@ -178,6 +193,7 @@ class Gradients:
         addresses = ffi.new(
             "uintptr_t[]", [self._address(index, gradient) for index, gradient in enumerate(gradients)]
         )
+        self._join_streams()
         self._manager.check(
             lib.convoy_buckets_finish(self._buckets, self._manager.handle, ffi.cast("void **", addresses))
         )

@@ -14,7 +14,7 @@ from convoy._native import ffi, lib
 from convoy.errors import ConvoyError
 from convoy.manager import Manager
 from convoy.torch import replica as replicas
-from convoy.torch import state
+from convoy.torch import state, tensors
 from convoy.torch.buffers import Buffers
 from convoy.torch.gradients import Gradients
 from convoy.torch.loader import Loader
@@ -55,7 +55,6 @@ class Job:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, but it is a {type(model).__name__}")
         self._replica = replicas.find_replica(model, group, replica)
-        self._manager = Manager({**options, "replica": self._replica.name})
         overlap = not replicas.wrappers(model)  # DDP changes gradients after they are computed.
         model = replicas.unwrap(model)
         self._optimizers = _numbered("optimizer", optimizer)
@@ -63,18 +62,22 @@ class Job:
         outside = self._untracked_parameters()
         self._parameters |= {f"parameters/{index}": parameter for index, parameter in enumerate(outside)}
         self._optimized = self._count_optimized()
-        if scaler is not None:
-            scaler.scale(torch.zeros(()))  # It sets itself up in its first call, which a joiner never makes.
+        trained = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
+        device = tensors.device_of(trained)
+        if device.type == "cuda" and not (options.get("backend") or os.environ.get("CONVOY_BACKEND")):
+            options["backend"] = "nccl"
+        self._manager = Manager({**options, "replica": self._replica.name})
+        if scaler is not None:  # It sets itself up in its first call, which a joiner never makes.
+            scaler.scale(torch.zeros((), device=device))
 
         parts = [*state.model_parts(model), state.parameters_part(outside)]
         parts += [state.optimizer_part(name, thing) for name, thing in self._optimizers.items()]
         for name, thing in (_numbered("scheduler", scheduler) | _numbered("scaler", scaler)).items():
             parts.append(state.Part(name, thing.state_dict, thing.load_state_dict))
         parts += [] if extra is None else [state.extra_part(extra)]
-        self._state = state.State(parts, list(self._parameters.values()))
+        self._state = state.State(parts, list(self._parameters.values()), device)
         self._buffers = Buffers(self._manager, model) if sync_buffers else None
         self._trained = [parameter.requires_grad for parameter in self._parameters.values()]
-        trained = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
         self._gradients = Gradients(self._manager, trained, in_place, bucket_bytes, overlap)
         self._step: Step | None = None
         self._loaders: list[Loader] = []

@@ -39,6 +39,7 @@ def wrappers(model: nn.Module) -> list[DistributedDataParallel]:
 
 def _gather_names(name: str, group: dist.ProcessGroup | None) -> list[str]:
     own = torch.tensor(list(name.encode()[:_NAME_BYTES].ljust(_NAME_BYTES, b"\0")), dtype=torch.uint8)
+    own = own.cuda() if dist.get_backend(group) == "nccl" else own
     names = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
     dist.all_gather(names, own, group=group)
     return [bytes(item.tolist()).rstrip(b"\0").decode(errors="replace") for item in names]

@@ -83,7 +83,7 @@ def optimizer_part(name: str, optimizer: torch.optim.Optimizer) -> Part:
             for parameter, number in zip(ours["params"], theirs["params"], strict=True):
                 for key, value in state["state"].get(number, {}).items():
                     if isinstance(value, Tensor) and key in optimizer.state[parameter]:
-                        optimizer.state[parameter][key] = value
+                        optimizer.state[parameter][key] = value.to(optimizer.state[parameter][key].device)
 
     return Part(name, optimizer.state_dict, load)
 
@@ -104,10 +104,8 @@ def extra_part(extra: MutableMapping[str, Any]) -> Part:
                 ours.load_state_dict(value)
             elif isinstance(ours, Tensor) and _describe(ours) == _describe(value):
                 ours.detach().copy_(value)
-            elif isinstance(ours, list) and isinstance(
-                value, list
-            ):  # The program may hold these by other names.
-                ours[:] = value
+            elif isinstance(ours, list) and isinstance(value, list):
+                ours[:] = value  # The program may hold it by another name.
             elif isinstance(ours, dict | set) and type(value) is type(ours):
                 ours.clear()
                 ours.update(value)
@@ -118,8 +116,8 @@ def extra_part(extra: MutableMapping[str, Any]) -> Part:
 
 
 class State:
-    def __init__(self, parts: list[Part], parameters: Sequence[Tensor]) -> None:
-        self._parts = parts
+    def __init__(self, parts: list[Part], parameters: Sequence[Tensor], device: torch.device) -> None:
+        self._parts, self._device = parts, device
         self._sharded = [parameter for parameter in parameters if tensors.is_sharded(parameter)]
         self.lent: list[object] = []  # To the library, until the call in which it asked returns.
         for part in parts:  # So that what cannot be sent is refused now, not at the first failure.
@@ -144,7 +142,7 @@ class State:
                     raise ConvoyError(f"this replica tracks {part.name}, but the job does not", "mismatch")
                 return tensors.of(found)
 
-            part.load(tagged.decode(find, self._sharded, borrow=part.copies))
+            part.load(tagged.decode(find, self._sharded, borrow=part.copies, gpu=self._device))
             return int(lib.CONVOY_OK)
 
         callbacks = {

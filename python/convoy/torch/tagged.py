@@ -48,7 +48,7 @@ class Encoder:
         described: list[object] = [name, str(part.dtype), part.shape, stride]
         if tensors.is_sharded(tensor):
             described += [self._spread_of(tensor, path), tensor.shape, tensor.stride()]
-        return {"tensor": described}
+        return {"gpu_tensor" if part.is_cuda else "tensor": described}
 
     def _pairs(self, mapping: dict[object, object], path: str) -> object:
         return [
@@ -98,10 +98,18 @@ def _dtype(name: str) -> torch.dtype:
     return dtype
 
 
-def decode(find: Callable[[str], Tensor], sharded: Sequence[Tensor], borrow: bool = False) -> Any:
-    """`find` gives flat tensors by name. With `borrow`, the result may share their memory."""
+def decode(
+    find: Callable[[str], Tensor],
+    sharded: Sequence[Tensor],
+    borrow: bool = False,
+    gpu: torch.device = tensors.CPU,
+) -> Any:
+    """`find` gives flat tensors by name. With `borrow`, the result may share their memory. Otherwise those that
+    were on a GPU go to `gpu`."""
 
-    def tensor(name: str, dtype: str, shape: list[int], stride: list[int], *spread: Any) -> Tensor:
+    def tensor(
+        device: torch.device, name: str, dtype: str, shape: list[int], stride: list[int], *spread: Any
+    ) -> Tensor:
         flat, kind = find(name), _dtype(dtype)
         part = (
             (flat if flat.dtype == kind else flat.clone().view(kind)).view(shape)
@@ -109,7 +117,7 @@ def decode(find: Callable[[str], Tensor], sharded: Sequence[Tensor], borrow: boo
             else torch.empty(shape, dtype=kind)
         )
         if not borrow or part.stride() != tuple(stride):
-            part = torch.empty_strided(shape, stride, dtype=kind).copy_(part)
+            part = torch.empty_strided(shape, stride, dtype=kind, device=device).copy_(part)
         return tensors.sharded_like(sharded[spread[0]], part, *spread[1:]) if spread else part
 
     def untag(tagged: dict[str, Any]) -> object:
@@ -118,8 +126,8 @@ def decode(find: Callable[[str], Tensor], sharded: Sequence[Tensor], borrow: boo
             return _MAPPINGS[tag](dict(content))
         if tag == "defaultdict":
             return defaultdict(_FACTORIES[content[0]], content[1])
-        if tag == "tensor":
-            return tensor(*content)
+        if tag in ("tensor", "gpu_tensor"):
+            return tensor(gpu if tag == "gpu_tensor" else tensors.CPU, *content)
         return (_COLLECTIONS | {"float": float.fromhex, "bytes": bytes.fromhex, "dtype": _dtype})[tag](
             content
         )

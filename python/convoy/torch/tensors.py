@@ -1,6 +1,7 @@
 """PyTorch tensors as libconvoy sees them. Nothing here copies."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ DTYPES: dict[torch.dtype, int] = {
     torch.uint8: lib.CONVOY_U8,
 }
 _TORCH_DTYPES = {number: dtype for dtype, number in DTYPES.items()}
+CPU = torch.device("cpu")
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -40,12 +42,28 @@ def sharded_like(model: Any, part: Tensor, shape: Any = None, stride: Any = None
     return DTensor.from_local(part, model.device_mesh, model.placements, shape=shape, stride=stride)
 
 
+def device_of(parameters: dict[str, Tensor]) -> torch.device:
+    names = {local(parameter).device: name for name, parameter in parameters.items()}
+    if len(names) > 1:
+        found = " and ".join(f"{name} is on {device}" for device, name in names.items())
+        raise TypeError(f"a process must have all its parameters on one device, but {found}")
+    return next(iter(names), CPU)
+
+
 def require_plain(tensor: Tensor, name: str) -> None:
-    if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.is_quantized:
+    if tensor.device.type not in ("cpu", "cuda") or tensor.layout != torch.strided or tensor.is_quantized:
         raise TypeError(
-            f"{name} must be a dense tensor on the CPU,"
+            f"{name} must be a dense tensor on the CPU or a CUDA GPU,"
             f" but it is {tensor.layout} {tensor.dtype} on {tensor.device}"
         )
+
+
+def place(device: torch.device) -> dict[str, Any]:
+    """The fields of a `convoy_tensor` that say where it is."""
+    if device.type == "cpu":
+        return {}
+    stream = torch.cuda.current_stream(device).cuda_stream
+    return {"memory": lib.CONVOY_CUDA, "stream": ffi.cast("void *", stream)}
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -60,16 +78,40 @@ def view(tensor: Tensor, name: str = "a collective's tensor") -> Any:
         kinds = ", ".join(str(dtype).removeprefix("torch.") for dtype in DTYPES)
         raise TypeError(f"{name} must be a contiguous local tensor of {kinds}")
     shape = tuple(tensor.shape) if tensor.dim() <= lib.CONVOY_MAX_DIMENSIONS else ()
-    return ffi.new(
-        "convoy_tensor *",
-        (ffi.cast("void *", tensor.data_ptr()), tensor.numel(), DTYPES[tensor.dtype], len(shape), shape),
-    )
+    address = ffi.cast("void *", tensor.data_ptr())
+    fields = (address, tensor.numel(), DTYPES[tensor.dtype], len(shape), shape)
+    return ffi.new("convoy_tensor *", (*fields, *place(tensor.device).values()))
 
 
-def over(address: Any, count: int, dtype: torch.dtype) -> Tensor:
+def flat_views(parts: Sequence[Tensor]) -> list[dict[str, Any]]:
+    """The fields of a `convoy_tensor` for each. They must be dense, and on one device."""
+    where = place(parts[0].device) if parts else {}
+    return [
+        {
+            "data": ffi.cast("void *", part.data_ptr()),
+            "count": part.numel(),
+            "dtype": DTYPES[part.dtype],
+            **where,
+        }
+        for part in parts
+    ]
+
+
+class _DeviceBytes:
+    """PyTorch holds on to the object whose memory it takes."""
+
+    def __init__(self, address: Any, size: int) -> None:
+        self.address = address
+        data = (int(ffi.cast("uintptr_t", address)), False)
+        self.__cuda_array_interface__ = {"shape": (size,), "typestr": "|u1", "data": data, "version": 2}
+
+
+def over(address: Any, count: int, dtype: torch.dtype, device: torch.device = CPU) -> Tensor:
     """A flat tensor on the library's memory. It keeps `address` alive."""
     if not count:
-        return torch.empty(0, dtype=dtype)
+        return torch.empty(0, dtype=dtype, device=device)
+    if device.type == "cuda":
+        return torch.as_tensor(_DeviceBytes(address, count * dtype.itemsize), device=device).view(dtype)
     return torch.frombuffer(ffi.buffer(address, count * dtype.itemsize), dtype=dtype)
 
 

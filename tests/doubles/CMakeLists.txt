@@ -1,0 +1,23 @@
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/doubles)
+set(CMAKE_SKIP_BUILD_RPATH ON)
+
+function(add_double name version)
+  add_library(double-${name} SHARED ${ARGN})
+  set_target_properties(double-${name} PROPERTIES OUTPUT_NAME ${name} SOVERSION ${version})
+  target_include_directories(double-${name} SYSTEM PRIVATE ${NCCL_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS})
+  target_compile_options(double-${name} PRIVATE -ffp-contract=off)
+  target_link_libraries(double-${name} PRIVATE convoy_base)
+  target_link_options(double-${name} PRIVATE LINKER:--exclude-libs,ALL)
+  if(NOT name STREQUAL cuda)
+    target_link_libraries(double-${name} PRIVATE double-cuda)
+  endif()
+endfunction()
+
+add_double(cuda 1 driver.c streams.c)
+add_double(nccl 2 nccl_collectives.c nccl_communicators.c)
+add_double(cudart ${CUDAToolkit_VERSION_MAJOR} runtime.c)
+add_double(cublas ${CUDAToolkit_VERSION_MAJOR} cublas.c)
+target_link_libraries(double-cublas PRIVATE PkgConfig::openblas)
+# The real ones give each symbol their own name as its version.
+target_link_options(double-cudart PRIVATE LINKER:--default-symver)
+target_link_options(double-cublas PRIVATE LINKER:--default-symver)

@@ -1,0 +1,19 @@
+/* Buffers that are where a user's tensor is: in its memory, and on its stream. */
+#ifndef TRAINING_MEMORY_H
+#define TRAINING_MEMORY_H
+
+#include "collectives/device/device.h"
+
+/* Zeroed, or NULL. The caller may hold on to it in a forked child. */
+void *memory_allocate(const convoy_tensor *place, size_t size);
+/* Accepts NULL. */
+void memory_free(const convoy_tensor *place, void *memory, size_t size);
+void memory_zero(const convoy_tensor *place, void *to, size_t size);
+void memory_copy(const convoy_tensor *place, void *to, const void *from, size_t size);
+
+static inline convoy_tensor memory_view(const convoy_tensor *place, const void *data, size_t count,
+                                        convoy_dtype dtype) {
+    return (convoy_tensor){(void *)data, count, dtype, .memory = place->memory, place->stream};
+}
+
+#endif
