@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.gpu.check import kill_and_heal
 from tests.support.cluster import BIN, ROOT, environment
 
 HERE, EXAMPLES = Path(__file__).parent, ROOT / "examples/pytorch"
@@ -169,3 +170,8 @@ def test_the_language_model_example_learns(tmp_path):
     assert len(losses) == 50
     assert float(losses[-1]) < 0.7 * float(losses[0])
     assert (tmp_path / "out/model.safetensors").exists()
+
+
+def test_our_gloo_heals_a_replica_in_a_process_that_has_loaded_pytorchs(cluster):
+    command = [sys.executable, ROOT / "tests/gpu/trainer.py", "cpu"]
+    assert "equal states" in kill_and_heal(cluster, command, backend="gloo", OMP_NUM_THREADS=1)

@@ -147,20 +147,12 @@ def test_the_bundle_is_small_needs_none_of_our_libraries_and_runs_from_anywhere(
         packed.extractall(tmp_path / "some folder", filter="data")
     bundle = tmp_path / "some folder/convoy"
     binaries = [*bundle.glob("bin/*"), *bundle.glob("lib/*"), bundle / "python/convoy/libconvoy.so"]
-    listed = subprocess.check_output(["ldd", *binaries], text=True)
+    listed = subprocess.check_output(["ldd", *binaries], text=True, env=environment(LD_LIBRARY_PATH=""))
     outside = {
         name for name, place in re.findall(r"(\S+)\.so\S* => (.*)", listed) if str(bundle) not in place
     }
-    basics = {"libc", "libm", "libresolv", "libstdc++", "libgcc_s"}
-    assert outside - basics <= {
-        "libcuda",
-        "libcudart",
-        "libcublas",
-        "libnccl",
-        "libopenblas",
-        "libgfortran",
-        "libquadmath",
-    }
+    basics = {"libc", "libm", "libdl", "librt", "libpthread", "libresolv", "libstdc++", "libgcc_s"}
+    assert outside - basics == {"libcuda", "libcudart", "libcublas", "libcublasLt", "libnccl"}
 
     bare = environment(PATH="/usr/bin:/bin", PYTHONPATH=bundle / "python")
     assert "passed  heal_in_c" in subprocess.check_output(

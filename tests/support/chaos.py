@@ -31,7 +31,7 @@ class Chaos:
         self.cluster, self.random = cluster, random.Random(seed)
         self.rank_count = 2 if seed % 3 == 2 else 1
         self.names = [f"r{index}" for index in range(self.random.randint(4, 8))]
-        self.faults, self.undo = Counter(), []
+        self.faults, self.undo, self.slowest = Counter(), [], 0
         cluster.settings = {
             "heartbeat_timeout_ms": int(1000 * HEARTBEAT_TIMEOUT),
             "min_replicas": self.random.choice([1, len(self.names) // 2 + 1]),
@@ -106,6 +106,7 @@ class Chaos:
             )
 
         wait_until(all_train_together, "all replicas to train together", patience=90)
+        self.slowest = max(self.slowest, time.monotonic() - since)
 
     def check_for_leaks(self):
         """A process that has been through many regroups must look like one that has been through few."""
@@ -136,7 +137,8 @@ def run_job(folder, seed, faults):
     finally:
         cluster.close()
     shape = f"{len(chaos.names)} replicas of {chaos.rank_count}"
-    print(f"seed {seed}: {shape}, {dict(sorted(chaos.faults.items()))}, {len(history)} steps", flush=True)
+    outcome = f"{len(history)} steps, whole again within {chaos.slowest:.1f} s"
+    print(f"seed {seed}: {shape}, {dict(sorted(chaos.faults.items()))}, {outcome}", flush=True)
     return chaos.faults
 
 
