@@ -8,6 +8,7 @@ struct logger {
     convoy_log_function *function; /* NULL: standard error. */
     void *context;
     char source[NAME_SIZE + 32];
+    bool json;
 };
 
 void log_write(const struct logger *logger, convoy_log_level level, const char *format, ...) PRINTF_LIKE(3);
@@ -17,7 +18,7 @@ void log_write(const struct logger *logger, convoy_log_level level, const char *
 #define log_warning(logger, ...) log_write(logger, CONVOY_LOG_WARNING, __VA_ARGS__)
 #define log_error(logger, ...) log_write(logger, CONVOY_LOG_ERROR, __VA_ARGS__)
 
-/* Reads CONVOY_LOG. */
-convoy_status log_level_from_environment(convoy_log_level *level, struct error *error);
+/* Reads CONVOY_LOG_FORMAT, and CONVOY_LOG unless the level is set. */
+convoy_status logger_configure(struct logger *logger, struct error *error);
 
 #endif

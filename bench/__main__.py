@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import failures, pytorch, state, transfers
+from bench import failures, lighthouse, pytorch, state, transfers
 from bench.table import HEADING
 from tests.support.cluster import Cluster
 
@@ -22,6 +22,10 @@ BENCHMARKS = {
         failures.outage,
         pytorch.pytorch_step,
         pytorch.pytorch_stall,
+        pytorch.torchft_stall,
+        lighthouse.torchft_round,
+        lighthouse.streams,
+        lighthouse.turnover,
     )
 }
 

@@ -12,8 +12,10 @@ from statistics import median
 
 from bench.failures import gaps_ms, watch
 from bench.table import Row
+from tests.support import torchft
 from tests.support.cluster import Cluster, Process
 
+OUR_LIGHTHOUSE = ", our lighthouse"
 MODELS = {
     "compute": "1M parameters, batch 256",
     "large": "16M parameters, batch 4",
@@ -21,25 +23,23 @@ MODELS = {
 }
 
 
-def start_torchft_lighthouse(cluster: Cluster) -> str:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    cluster.spawn(
-        "torchft",
-        [Path(sys.executable).with_name("torchft_lighthouse"), "--min_replicas", 1, "--bind", address],
-    )
-    return address
-
-
 @contextlib.contextmanager
 def running(
     cluster: Cluster, system: str, model: str, workers: int, replicas: int
 ) -> Iterator[list[Process]]:
     first = len(cluster.processes)
-    rendezvous = (
-        start_torchft_lighthouse(cluster) if "torchft" in system else cluster.folder / f"rendezvous-{first}"
-    )
-    command = [sys.executable, Path(__file__).with_name("pytorch_loop.py"), system, model, workers]
+    rendezvous: object = cluster.folder / f"rendezvous-{first}"
+    if "torchft" in system:
+        _, rendezvous = torchft.start_lighthouse(
+            cluster, system.endswith(OUR_LIGHTHOUSE), "--min_replicas", 1
+        )
+    command = [
+        sys.executable,
+        Path(__file__).with_name("pytorch_loop.py"),
+        system.removesuffix(OUR_LIGHTHOUSE),
+        model,
+        workers,
+    ]
     settings = dict(lighthouse=cluster.address, job=first, OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME="lo")
     loops = [
         cluster.spawn(system, [*command, place, replicas, rendezvous], **settings)
@@ -75,8 +75,8 @@ def pytorch_step(cluster: Cluster) -> Iterator[Row]:
             )
 
 
-def stalls_ms(cluster: Cluster, system: str) -> Iterator[float]:
-    with running(cluster, system, "compute", workers=2, replicas=4) as loops:
+def stalls_ms(cluster: Cluster, system: str, workers: int = 2) -> Iterator[float]:
+    with running(cluster, system, "compute", workers, replicas=4) as loops:
         for left in (3, 2, 1):
             usual, since = median(watch(loops[0], 1.5)), time.monotonic()
             loops[left].kill()
@@ -93,3 +93,10 @@ def pytorch_stall(cluster: Cluster) -> Iterator[Row]:
         yield Row(
             f"stall after kill -9, with loader workers: {system}", list(stalls_ms(cluster, system)), "ms"
         )
+
+
+def torchft_stall(cluster: Cluster) -> Iterator[Row]:
+    for workers in (0, 2):
+        theirs = median(stalls_ms(cluster, "torchft, no wrapper", workers))
+        ours = list(stalls_ms(cluster, "torchft, no wrapper" + OUR_LIGHTHOUSE, workers))
+        yield Row(f"stall of torchft on our lighthouse, {workers} loader workers", ours, "ms", theirs)

@@ -21,7 +21,12 @@ import convoy.torch
 SYSTEM, MODEL, WORKERS, PLACE, REPLICAS = sys.argv[1], sys.argv[2], *map(int, sys.argv[3:6])
 RENDEZVOUS = sys.argv[6]
 # The width and number of layers, and the batch size.
-WIDTH, LAYERS, BATCH = {"compute": (512, 4, 256), "large": (2048, 4, 4), "tiny": (16, 300, 4)}[MODEL]
+WIDTH, LAYERS, BATCH = {
+    "compute": (512, 4, 256),
+    "large": (2048, 4, 4),
+    "tiny": (16, 300, 4),
+    "small": (64, 2, 4),
+}[MODEL]
 
 torch.manual_seed(0)
 torch.set_flush_denormal(True)
@@ -37,7 +42,7 @@ def stock_batches() -> Iterator[torch.Tensor]:
     return iter(DataLoader(data, BATCH, sampler=sampler, num_workers=WORKERS))
 
 
-def under_convoy() -> Iterator[int]:
+def under_convoy() -> Iterator[tuple[int, int]]:
     with convoy.torch.join(model, optimizer, start_replicas=REPLICAS) as job:
         loader = job.loader(data, BATCH, num_workers=WORKERS)
         for step in job.steps():
@@ -45,20 +50,20 @@ def under_convoy() -> Iterator[int]:
                 step.backward(model(loader[batch] if WORKERS else data[:BATCH]).square().mean())
             if step.commit():
                 optimizer.step()
-                yield step.member_count
+                yield step.index, step.member_count
 
 
-def under_ddp(as_views: bool) -> Iterator[int]:
+def under_ddp(as_views: bool) -> Iterator[tuple[int, int]]:
     dist.init_process_group("gloo", init_method=f"file://{RENDEZVOUS}", rank=PLACE, world_size=REPLICAS)
     wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=as_views)
-    for inputs in stock_batches():
+    for index, inputs in enumerate(stock_batches()):
         optimizer.zero_grad()
         wrapped(inputs).square().mean().backward()
         optimizer.step()
-        yield REPLICAS
+        yield index, REPLICAS
 
 
-def under_torchft(with_wrapper: bool) -> Iterator[int]:
+def under_torchft(with_wrapper: bool) -> Iterator[tuple[int, int]]:
     torchft: Any = __import__("torchft")
     distributed: Any = dist
     store = distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
@@ -92,10 +97,10 @@ def under_torchft(with_wrapper: bool) -> Iterator[int]:
                 work.wait()
         managed.step()
         if manager.current_step() > before:
-            yield manager.num_participants()
+            yield manager.current_step() - 1, manager.num_participants()
 
 
-LOOPS: dict[str, Callable[[], Iterator[int]]] = {
+LOOPS: dict[str, Callable[[], Iterator[tuple[int, int]]]] = {
     "Convoy": under_convoy,
     "DDP": lambda: under_ddp(False),
     "DDP with bucket views": lambda: under_ddp(True),
@@ -103,10 +108,6 @@ LOOPS: dict[str, Callable[[], Iterator[int]]] = {
     # The wrapper of torchft 0.2.0 fails an assertion when a peer dies, so stalls are measured without it.
     "torchft, no wrapper": lambda: under_torchft(False),
 }
-for index, contributors in enumerate(LOOPS[SYSTEM]()):
-    print(
-        json.dumps(
-            {"event": "commit", "step": index, "contributors": contributors, "time": time.monotonic()}
-        ),
-        flush=True,
-    )
+for index, contributors in LOOPS[SYSTEM]():
+    event = {"event": "commit", "step": index, "contributors": contributors, "time": time.monotonic()}
+    print(json.dumps(event | {"sum": [*model[-1].parameters()][-1].detach().sum().item()}), flush=True)

@@ -108,7 +108,8 @@ convoy_status snapshot_fetch(const struct fetch *fetch, struct snapshot **fetche
                                            .bearer = fetch->secret,
                                            .silence_ms = fetch->silence_ms,
                                            .watch = fetch->watch,
-                                           .context = fetch->context}};
+                                           .context = fetch->context,
+                                           .pin = fetch->pin}};
     struct http_client *client = NULL;
     bool failed = address_parse(fetch->address, &transfer.source.address, error) ||
                   http_client_create(&transfer.source, &client, error) ||

@@ -16,6 +16,7 @@ struct fetch {
      * Only this ends the wait for a source that answers but has no snapshot yet. */
     bool (*watch)(void *context, size_t bytes);
     void *context;
+    const char *pin; /* Of the source's key, for TLS; or NULL. */
 };
 
 convoy_status snapshot_fetch(const struct fetch *fetch, struct snapshot **snapshot, struct error *error);

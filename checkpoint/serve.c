@@ -21,6 +21,8 @@ static struct http_reply answer(void *context, const struct http_request *reques
     struct snapshot_server *server = context;
     if (strcmp(request->path, SNAPSHOT_PATH) != 0)
         return http_text(HTTP_NOT_FOUND, "there is only " SNAPSHOT_PATH "\n");
+    if (request->is_post)
+        return http_text(HTTP_WRONG_METHOD, "only GET is served\n");
     struct http_reply reply = http_text(HTTP_UNAVAILABLE, "there is no snapshot now\n");
     pthread_mutex_lock(&server->lock);
     struct snapshot *snapshot = server->snapshot;
@@ -34,13 +36,13 @@ static struct http_reply answer(void *context, const struct http_request *reques
     return reply;
 }
 
-convoy_status snapshot_server_start(struct address *address, struct snapshot_server **started,
-                                    struct error *error) {
+convoy_status snapshot_server_start(struct address *address, const struct identity *identity,
+                                    struct snapshot_server **started, struct error *error) {
     struct snapshot_server *server = *started = calloc(1, sizeof *server);
     if (!server)
         return fail_memory(error);
     pthread_mutex_init(&server->lock, NULL);
-    return http_server_start(address, answer, server, &server->http, error);
+    return http_server_start(address, identity, answer, server, &server->http, error);
 }
 
 void snapshot_server_stop(struct snapshot_server *server) {

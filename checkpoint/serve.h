@@ -4,14 +4,15 @@
 
 #include "checkpoint/snapshot.h"
 #include "transport/address.h"
+#include "transport/tls.h"
 
 #define SNAPSHOT_PATH "/snapshot"
 
 struct snapshot_server;
 
 /* Fills in the port if it was 0. */
-convoy_status snapshot_server_start(struct address *address, struct snapshot_server **server,
-                                    struct error *error);
+convoy_status snapshot_server_start(struct address *address, const struct identity *identity,
+                                    struct snapshot_server **server, struct error *error);
 void snapshot_server_stop(struct snapshot_server *server);
 
 /* Takes the reference and replaces what was served; transfers under way keep theirs. With NULL, it serves

@@ -11,7 +11,9 @@ enum { PATIENCE_MS = 3000 };
 
 static convoy_status read_answer(const struct rpc_event *event, json_t **status, struct error *error) {
     const char *problem = "it is no answer";
-    Wire__Order *order = wire_read_order(event->data, event->size, &problem);
+    Wire__Quorum *stray = NULL;
+    Wire__Order *order = wire_read_order(event->data, event->size, &stray, &problem);
+    wire_free(stray);
     const Wire__Answer *answer = order && order->body_case == WIRE__ORDER__BODY_ANSWER ? order->answer : NULL;
     convoy_status result = CONVOY_OK;
     if (answer && *answer->error)
@@ -23,9 +25,9 @@ static convoy_status read_answer(const struct rpc_event *event, json_t **status,
     return result;
 }
 
-static convoy_status exchange(struct rpc_loop *loop, const struct address *address, Wire__Command *command,
-                              json_t **status, struct error *error) {
-    struct rpc_stream *stream = rpc_connect(loop, address);
+static convoy_status exchange(struct rpc_loop *loop, const struct address *address, const struct trust *trust,
+                              Wire__Command *command, json_t **status, struct error *error) {
+    struct rpc_stream *stream = rpc_connect(loop, address, trust);
     if (!stream)
         return fail_memory(error);
     rpc_send(stream, wire_pack(&(&(Wire__Request)WIRE_REQUEST(COMMAND, command, command))->base));
@@ -37,11 +39,15 @@ static convoy_status exchange(struct rpc_loop *loop, const struct address *addre
     if (event.denied)
         return fail(error, CONVOY_DENIED,
                     "the lighthouse at %s refused the token; set CONVOY_TOKEN to the one that it uses", text);
-    return fail(error, CONVOY_UNREACHABLE, "what listens at %s did not answer as a lighthouse", text);
+    if (event.kind == RPC_CLOSED && rpc_tls_trouble(&event))
+        return fail(error, CONVOY_DENIED, "no TLS with the lighthouse at %s; check CONVOY_TLS_CA: %s", text,
+                    rpc_tls_trouble(&event));
+    return fail(error, CONVOY_UNREACHABLE, "what listens at %s did not answer as a lighthouse%s", text,
+                trust->certificates ? "" : "; if it uses TLS, set CONVOY_TLS_CA");
 }
 
-convoy_status ask_lighthouse(const char *lighthouse, const char *job, const char *drain, json_t **status,
-                             struct error *error) {
+convoy_status ask_lighthouse(const char *lighthouse, const char *job, const char *replica, bool kill,
+                             json_t **status, struct error *error) {
     struct address_list choices;
     struct address remote, local;
     if (address_resolve(lighthouse, &choices, error) ||
@@ -49,13 +55,17 @@ convoy_status ask_lighthouse(const char *lighthouse, const char *job, const char
         return fail(error, error->status, "cannot reach the lighthouse: %s", error->text);
     Wire__Command command = WIRE__COMMAND__INIT;
     command.job = job;
-    command.drain = drain;
+    command.replica = replica;
+    command.kill = kill;
+    struct trust trust = {.name = lighthouse};
     char *token = NULL;
     struct rpc_loop *loop = NULL;
     bool failed = token_load(NULL, &token, error) || rpc_loop_create(token, &loop, error) ||
-                  exchange(loop, &remote, &command, status, error);
+                  certificates_load(environment_or("CONVOY_TLS_CA", NULL), &trust.certificates, error) ||
+                  exchange(loop, &remote, &trust, &command, status, error);
     rpc_loop_destroy(loop);
     free(token);
+    free(trust.certificates);
     return failed ? error->status : CONVOY_OK;
 }
 

@@ -15,7 +15,7 @@ struct command {
     int (*run)(int count, char **arguments);
 };
 
-extern const struct command lighthouse_command, run_command, status_command, drain_command,
+extern const struct command lighthouse_command, run_command, status_command, drain_command, kill_command,
     checkpoint_command;
 
 /* These print to standard error, and return the exit status. */
@@ -27,12 +27,16 @@ struct option;
  * is no option, if `in_order`. */
 int next_option(int count, char **arguments, const struct option *options, bool in_order);
 
+/* Reads `optarg`, or exits. */
+uint64_t parse_number(const char *option, uint64_t least, uint64_t most);
+
 /* The variable's value, or `otherwise` if it is unset or empty. */
 const char *environment_or(const char *variable, const char *otherwise);
 
-/* ask.c. Sends a command to a lighthouse and gives its status. `job` and `drain` may be empty. */
-convoy_status ask_lighthouse(const char *lighthouse, const char *job, const char *drain, json_t **status,
-                             struct error *error);
+/* ask.c. Sends a command to a lighthouse and gives its status. `job` may be empty, and so may `replica`,
+ * which is otherwise drained or killed. */
+convoy_status ask_lighthouse(const char *lighthouse, const char *job, const char *replica, bool kill,
+                             json_t **status, struct error *error);
 
 /* Whether a status shows a replica of this name in this state. */
 bool status_has(const json_t *status, const char *replica, const char *state);

@@ -2,12 +2,13 @@
 
 #include "base/alloc.h"
 #include <getopt.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-static const struct command *const commands[] = {&run_command, &lighthouse_command, &status_command,
-                                                 &drain_command, &checkpoint_command};
+static const struct command *const commands[] = {&run_command,   &lighthouse_command, &status_command,
+                                                 &drain_command, &kill_command,       &checkpoint_command};
 static const struct command *current;
 
 static int hint_at_help(void) {
@@ -37,6 +38,14 @@ int next_option(int count, char **arguments, const struct option *options, bool 
     if (option == 'h')
         exit(fputs(current->help, stdout) < 0);
     return option;
+}
+
+uint64_t parse_number(const char *option, uint64_t least, uint64_t most) {
+    uint64_t number = 0;
+    if (!text_to_number(optarg, &number) || number < least || number > most)
+        exit(usage_error("%s is \"%s\"; it must be a whole number from %" PRIu64 " to %" PRIu64, option,
+                         optarg, least, most));
+    return number;
 }
 
 const char *environment_or(const char *variable, const char *otherwise) {

@@ -13,14 +13,6 @@
 
 enum { VARIABLE_LIMIT = 8, VARIABLE_SIZE = 400, PREFIX_SIZE = NAME_SIZE - 8 };
 
-static uint64_t parse_number(const char *option, uint64_t least, uint64_t most) {
-    uint64_t number = 0;
-    if (!text_to_number(optarg, &number) || number < least || number > most)
-        exit(usage_error("%s is \"%s\"; it must be a whole number from %" PRIu64 " to %" PRIu64, option,
-                         optarg, least, most));
-    return number;
-}
-
 static uint64_t parse_seconds(const char *option) {
     char *end = NULL;
     double seconds = strtod(optarg, &end);
@@ -57,6 +49,9 @@ static void parse_launch(int count, char **arguments, struct launch *launch) {
         (launch->prefix && !text_is_name(launch->prefix, PREFIX_SIZE)))
         exit(usage_error("--job and --name must be printable UTF-8 of at most %d and %d bytes", NAME_SIZE - 1,
                          PREFIX_SIZE - 1));
+    if (!launch->lighthouse && environment_or("CONVOY_TLS_CA", NULL))
+        exit(usage_error("CONVOY_TLS_CA is set, but the lighthouse that run starts has no TLS; name one with "
+                         "--lighthouse"));
     if (launch->kill_every_ms && launch->replicas < 2)
         exit(usage_error("--kill-every needs two replicas or more: one must be left to heal from"));
 }
@@ -126,10 +121,9 @@ static int run(int count, char **arguments) {
     sigprocmask(SIG_BLOCK, &signals, NULL);
     struct error error;
     struct address_list choices;
-    if (log_level_from_environment(&logger.level, &error) || guardian_start(&error) ||
-        (launch.lighthouse && address_resolve(launch.lighthouse, &choices, &error)))
+    if (logger_configure(&logger, &error) || logger_configure(&lighthouse_logger, &error) ||
+        guardian_start(&error) || (launch.lighthouse && address_resolve(launch.lighthouse, &choices, &error)))
         return report_error(&error);
-    lighthouse_logger.level = logger.level;
 
     char address[ADDRESS_TEXT_SIZE], unique[NAME_SIZE];
     struct lighthouse *lighthouse = NULL;

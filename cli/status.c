@@ -1,4 +1,4 @@
-/* `convoy status` and `convoy drain`. */
+/* `convoy status`, `convoy drain` and `convoy kill`. */
 #include "cli/cli.h"
 
 #include "base/clock.h"
@@ -20,8 +20,8 @@ struct query {
 static struct query parse_query(int count, char **arguments, const char *flag) {
     const struct option options[] = {{"lighthouse", required_argument, NULL, 'l'},
                                      {"job", required_argument, NULL, 'j'},
-                                     {flag, no_argument, NULL, 'f'},
                                      {"help", no_argument, NULL, 'h'},
+                                     {flag, no_argument, NULL, 'f'},
                                      {0}};
     struct query query = {environment_or("CONVOY_LIGHTHOUSE", DEFAULT_LIGHTHOUSE),
                           environment_or("CONVOY_JOB", "")};
@@ -41,6 +41,10 @@ static void print_job(const json_t *job) {
     const json_t *replica = NULL;
     json_array_foreach(json_object_get(job, "replicas"), index, replica)
         width = MAX(width, strlen(text_at(replica, "name")));
+    if (*text_at(job, "slowest"))
+        printf("  %.3g steps/s; %.1f s lost to failures; %s is slowest\n",
+               json_number_value(json_object_get(job, "steps_per_second")),
+               (double)number_at(job, "lost_ms") / 1000, text_at(job, "slowest"));
     printf("  %-*s  %-10s  %10s  %5s  %s\n", (int)width, "REPLICA", "STATE", "STEP", "RANKS", "LAST HEARD");
     json_array_foreach(json_object_get(job, "replicas"), index, replica)
         printf("  %-*s  %-10s  %10lld  %5lld  %.1f s ago\n", (int)width, text_at(replica, "name"),
@@ -54,7 +58,7 @@ static int show_status(int count, char **arguments) {
         return usage_error("status takes no argument, but got \"%s\"", arguments[optind]);
     struct error error;
     json_t *status = NULL;
-    if (ask_lighthouse(query.lighthouse, query.job, "", &status, &error))
+    if (ask_lighthouse(query.lighthouse, query.job, "", false, &status, &error))
         return report_error(&error);
     const json_t *jobs = json_object_get(status, "jobs");
     if (query.flag) {
@@ -78,7 +82,7 @@ static int drain(int count, char **arguments) {
     for (bool first = true, leaving = true; leaving && (first || !query.flag); first = false) {
         json_t *status = NULL;
         clock_sleep_ms(first ? 0 : DRAIN_POLL_MS);
-        if (ask_lighthouse(query.lighthouse, query.job, first ? name : "", &status, &error))
+        if (ask_lighthouse(query.lighthouse, query.job, first ? name : "", false, &status, &error))
             return report_error(&error);
         leaving = status_has(status, name, "leaving");
         json_decref(status);
@@ -86,6 +90,25 @@ static int drain(int count, char **arguments) {
     printf(query.flag ? "%s will leave after its step.\n" : "%s has left.\n", name);
     return EXIT_SUCCESS;
 }
+
+static int kill_replica(int count, char **arguments) {
+    struct query query = parse_query(count, arguments, NULL);
+    if (optind != count - 1 || !*arguments[optind])
+        return usage_error("kill takes the name of one replica");
+    struct error error;
+    json_t *status = NULL;
+    if (ask_lighthouse(query.lighthouse, query.job, arguments[optind], true, &status, &error))
+        return report_error(&error);
+    json_decref(status);
+    printf("%s was told to stop.\n", arguments[optind]);
+    return EXIT_SUCCESS;
+}
+
+const struct command kill_command = {
+    "kill", "Put a replica out at once, and fail its training loop",
+    "Usage: convoy kill [OPTIONS] REPLICA\n\n"
+    "The others go on as after a crash. Its launcher may restart it.\n\n" COMMON_HELP,
+    kill_replica};
 
 const struct command status_command = {
     "status", "Show the jobs of a lighthouse",

@@ -68,7 +68,7 @@ sigset_t supervised_signals(void) {
 static json_t *ask_about_job(const struct launch *launch) {
     json_t *status = NULL;
     struct error ignored;
-    ask_lighthouse(launch->lighthouse, launch->job, "", &status, &ignored);
+    ask_lighthouse(launch->lighthouse, launch->job, "", false, &status, &ignored);
     json_t *jobs = json_object_get(status, "jobs");
     while (json_array_size(jobs) > 1)
         json_array_remove(jobs, 0);

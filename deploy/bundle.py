@@ -27,7 +27,9 @@ def output(*command: object) -> str:
 
 
 def add_licence(library: Path, bundle: Path) -> None:
-    package = output("dpkg-query", "--search", f"*/{library.resolve().name}").split(":")[0]
+    package = output("dpkg-query", "--search", "*" + str(library.resolve()).removeprefix("/usr")).split(":")[
+        0
+    ]
     shutil.copy(f"/usr/share/doc/{package}/copyright", bundle / "licences" / package)
 
 
@@ -51,7 +53,7 @@ def add_binaries(build: Path, bundle: Path) -> None:
         if not path.name.startswith("libconvoy") and path not in ours:
             output("patchelf", "--set-soname", place.name, place)
             add_licence(path, bundle)
-    add_licence(Path("libgrpc.a"), bundle)
+    add_licence(Path(output("pkg-config", "--variable=libdir", "grpc").strip(), "libgrpc.a"), bundle)
     (bundle / "lib/libconvoy.so").symlink_to("libconvoy.so.0")
     for module in bundle.glob("lib/libconvoy-*.so"):
         (bundle / "bin" / module.name).symlink_to(f"../lib/{module.name}")

@@ -42,7 +42,7 @@ static bool try_to_adopt(struct job *job) {
         replica->member = was_in(replica, quorum);
     job->quorum = found ? quorum : 0;
     job->broken = found < size;
-    job_log(job, CONVOY_LOG_INFO, "found %u of the %u members of a quorum at step %" PRIu64, found, size,
+    job_log(job, EVENT_QUORUM, "found %u of the %u members of a quorum at step %" PRIu64, found, size,
             best->tag.steps);
     return true;
 }

@@ -43,7 +43,7 @@ static void audit_rank(struct replica *replica, uint32_t rank) {
                 replica->support < believed->support
                     ? "which is with the majority"
                     : "which has run longest; there is no majority to say which is right");
-    job_log(replica->job, CONVOY_LOG_WARNING, "%s", text);
+    job_log(replica->job, EVENT_DIVERGENCE, "%s", text);
     warn(replica, text);
     replica->disowned = true;
 }

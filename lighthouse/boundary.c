@@ -1,7 +1,7 @@
 /* Between steps: admits joiners, lets replicas leave, picks the state to go on from, and ends the run. */
 #include "lighthouse/model.h"
 
-enum { START_WAIT_MS = 30000, TELL_WAITERS_AFTER_MS = 1000 };
+enum { START_WAIT_MS = 30000 };
 
 static bool is_ready(const struct replica *replica) {
     return replica_is_present(replica) &&
@@ -111,19 +111,11 @@ static void ask_for_boundary(struct job *job) {
     }
 }
 
-/* Records why no quorum can start. A wait that lasts is logged, and told to those who wait. */
 static void explain_wait(struct job *job, const char *reason) {
-    if (strcmp(reason, job->waiting_for) != 0) {
-        TEXT_COPY(job->waiting_for, reason);
-        job->waiting_for_since_ms = job_now(job);
-        job->waiting_told = false;
-    }
-    if (!*reason || job->waiting_told || job_now(job) - job->waiting_for_since_ms < TELL_WAITERS_AFTER_MS)
+    if (!job_explain_wait(job, reason))
         return;
-    job->waiting_told = true;
     char text[TEXT_SIZE];
     text_format(text, sizeof text, "waiting for %s", reason);
-    job_log(job, CONVOY_LOG_INFO, "%s", text);
     FOR_EACH_REPLICA(job, replica) {
         if (is_ready(replica))
             notify(replica, (Wire__Notice){.text = text});
@@ -148,7 +140,7 @@ static void fall_back(struct job *job, struct tag best) {
                 "falling back from step %" PRIu64 " to step %" PRIu64
                 ": no replica holds the newer state any more",
                 job->newest.steps, best.steps);
-    job_log(job, CONVOY_LOG_WARNING, "%s", text);
+    job_log(job, EVENT_FALLBACK, "%s", text);
     FOR_EACH_REPLICA(job, replica) {
         if (replica->chosen)
             warn(replica, text);
@@ -212,8 +204,11 @@ static void start_quorum(struct job *job, struct tag best, uint32_t count) {
         bool heals = replica->chosen && !replica->holds_best;
         replica->source = heals ? last_source = next_source(replica, last_source) : NULL;
         replica->idle = heals && best.steps && holders >= job->settings->min_replicas;
+        replica->healing_since_ms = heals && best.steps ? job_now(job) : 0;
         if (replica->source && best.steps)
-            job_log(job, CONVOY_LOG_INFO, "%s joins and heals from %s", replica->name, replica->source->name);
+            job_log(job, EVENT_JOIN, "%s joins and heals from %s", replica->name, replica->source->name);
+        else if (replica->chosen && !replica->member && best.steps)
+            job_log(job, EVENT_JOIN, "%s joins", replica->name);
     }
     job->newest = best;
     job->starting_since_ms = job->orphaned_since_ms = 0;
@@ -223,7 +218,7 @@ static void start_quorum(struct job *job, struct tag best, uint32_t count) {
         replica->disowned &= !replica->member;
         replica->store = STORE_UNASKED;
     }
-    job_log(job, CONVOY_LOG_INFO, "step %" PRIu64 " starts with %u %s", best.steps, count,
+    job_log(job, EVENT_QUORUM, "step %" PRIu64 " starts with %u %s", best.steps, count,
             count == 1 ? "replica" : "replicas");
 }
 
@@ -288,7 +283,8 @@ void tend_boundary(struct job *job) {
 void job_finish(struct job *job, struct tag tag) {
     job->finished = job->dirty = true;
     job->finished_ms = job_now(job);
+    history_recover(&job->history, job_now(job));
     job->newest = tag;
     job->quorum = 0;
-    job_log(job, CONVOY_LOG_INFO, "finished after %" PRIu64 " steps", tag.steps);
+    job_log(job, EVENT_END, "finished after %" PRIu64 " steps", tag.steps);
 }

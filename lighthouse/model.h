@@ -5,6 +5,7 @@
 #include "base/alloc.h"
 #include "base/bounds.h"
 #include "base/secret.h"
+#include "lighthouse/history.h"
 #include "lighthouse/quorum.h"
 #include <stdlib.h>
 #include <uthash.h>
@@ -21,6 +22,7 @@ struct process {
     struct tag tag;
     uint64_t heard_ms;
     uint64_t stopped_in, asked_in; /* The quorums that it was last told to leave now, and at a boundary. */
+    uint64_t knows;                /* The last quorum that was sent on its stream. */
     bool ended;
 
     /* From heartbeats. */
@@ -47,6 +49,11 @@ struct replica {
     uint32_t offences;
     uint64_t barred_until_ms;
     uint64_t failed_source; /* The id of the replica that its last heal failed from. */
+    uint64_t healing_since_ms;
+    struct {
+        uint64_t quorum, id;
+        uint32_t index;
+    } issued; /* How it was last described to the others. */
 
     /* Scratch for the decision that is being made. */
     bool chosen, holds_best, idle;
@@ -66,14 +73,18 @@ struct job {
 
     uint64_t quorum; /* 0 between quorums. */
     bool broken;     /* Its members have been told to stop, or have. */
+    uint64_t issued; /* The last quorum that we issued, */
+    uint32_t issued_size;
+    struct history history;
     struct tag newest;
     uint32_t failures; /* Regroups since `failed_at` batches were committed. */
     uint64_t failed_at;
 
     /* When each of these waits began, or 0. */
     uint64_t adopting_since_ms, waiting_since_ms, starting_since_ms, orphaned_since_ms;
-    uint64_t dark_ms;     /* When no member could be heard, last. */
-    uint64_t progress_ms; /* When a heal last moved. */
+    uint64_t dark_ms; /* When no member could be heard, last. */
+    uint64_t progress_ms,
+        progress_told_ms; /* When a heal last moved, and when the replicas were last told so. */
     char waiting_for[TEXT_SIZE];
     uint64_t waiting_for_since_ms;
     bool waiting_told;
@@ -89,6 +100,7 @@ struct quorum_core {
     uint64_t now_ms, grace_ms, ticked_ms;
     struct job *jobs;
     struct process *connected;
+    struct torchft *torchft; /* NULL unless it is served. */
     struct quorum_action *actions;
     size_t action_count, action_capacity, actions_taken;
 };
@@ -104,6 +116,11 @@ static inline void *checked(void *allocation) {
     if (!allocation)
         abort();
     return allocation;
+}
+
+/* One ahead of the caller's, so that 0 can mean "not yet". */
+static inline void set_clock(struct quorum_core *core, uint64_t now_ms) {
+    core->now_ms = now_ms + 1;
 }
 
 static inline uint64_t job_now(const struct job *job) {
@@ -135,10 +152,14 @@ void job_learn_tag(struct job *job, struct tag tag);
 
 /* orders.c: what goes out. */
 
+void add_action(struct quorum_core *core, struct quorum_action action);
 void send_order(struct quorum_core *core, void *stream, const Wire__Order *order);
 void close_stream(struct quorum_core *core, void *stream);
 void refuse(struct quorum_core *core, void *stream, Wire__Dismissal dismissal);
-void job_log(const struct job *job, convoy_log_level level, const char *format, ...) PRINTF_LIKE(3);
+/* Puts it in the job's history too. */
+void job_log(struct job *job, enum event_kind kind, const char *format, ...) PRINTF_LIKE(3);
+/* Records why no quorum can start. Returns true once for a wait that lasts, and logs it. */
+bool job_explain_wait(struct job *job, const char *reason);
 void notify(const struct replica *replica, Wire__Notice notice);
 void warn(const struct replica *replica, const char *text);
 uint64_t draw_id(struct quorum_core *core);
@@ -156,6 +177,21 @@ void put_out(struct replica *replica, const char *why);
 void dismiss(struct replica *replica, convoy_status status, const char *text);
 void replica_destroy(struct replica *replica);
 void job_destroy(struct job *job);
+
+/* status.c */
+
+/* Takes `replicas`. */
+json_t *job_describe(const struct job *job, const char *state, uint64_t min_replicas, json_t *replicas);
+json_t *replica_describe(const char *name, const char *state, uint64_t step, uint64_t ranks, uint64_t age_ms,
+                         uint64_t step_ms);
+
+/* torchft.c */
+
+void torchft_decide(struct torchft *torchft, bool tick);
+bool torchft_has(const struct torchft *torchft, const char *name);
+void torchft_kill(struct torchft *torchft, const char *name, char problem[TEXT_SIZE]);
+json_t *torchft_describe(const struct torchft *torchft);
+void torchft_destroy(struct torchft *torchft);
 
 /* settings.c */
 

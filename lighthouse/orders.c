@@ -3,7 +3,9 @@
 
 #include "base/hash.h"
 
-static void add_action(struct quorum_core *core, struct quorum_action action) {
+enum { TELL_WAITERS_AFTER_MS = 1000 };
+
+void add_action(struct quorum_core *core, struct quorum_action action) {
     if (!array_reserve(&core->actions, &core->action_capacity, core->action_count + 1, sizeof action))
         abort();
     core->actions[core->action_count++] = action;
@@ -33,15 +35,28 @@ void refuse(struct quorum_core *core, void *stream, Wire__Dismissal dismissal) {
     close_stream(core, stream);
 }
 
-void job_log(const struct job *job, convoy_log_level level, const char *format, ...) {
+void job_log(struct job *job, enum event_kind kind, const char *format, ...) {
     char text[TEXT_SIZE], line[TEXT_SIZE + NAME_SIZE + 8];
     va_list arguments;
     va_start(arguments, format);
     text_vformat(text, sizeof text, format, arguments);
     va_end(arguments);
     text_format(line, sizeof line, "job %s: %s", job->name, text);
-    add_action(job->core,
-               (struct quorum_action){ACTION_LOG, .packet.data = checked(strdup(line)), .level = level});
+    add_action(job->core, (struct quorum_action){ACTION_LOG, .packet.data = checked(strdup(line)),
+                                                 .level = event_kinds[kind].level});
+    history_add(&job->history, job_now(job), kind, text);
+}
+
+bool job_explain_wait(struct job *job, const char *reason) {
+    if (strcmp(reason, job->waiting_for) != 0) {
+        TEXT_COPY(job->waiting_for, reason);
+        job->waiting_for_since_ms = job_now(job);
+        job->waiting_told = false;
+    }
+    if (!*reason || job->waiting_told || job_now(job) - job->waiting_for_since_ms < TELL_WAITERS_AFTER_MS)
+        return false;
+    job_log(job, EVENT_WAIT, "waiting for %s", reason);
+    return job->waiting_told = true;
 }
 
 void notify(const struct replica *replica, Wire__Notice notice) {
@@ -65,25 +80,65 @@ uint64_t draw_id(struct quorum_core *core) {
     return hash_bytes(secret, SECRET_SIZE, 0) | 1;
 }
 
-/* Describes the members as the processes of one rank see them. */
-static void describe_members(const struct job *job, uint32_t rank, Wire__Member **members) {
+/* The members as the processes of one rank see them: all of them, and those that have changed. Sending only
+ * the changes is what keeps the bytes of a regroup from growing with the square of the replicas. */
+struct roster {
+    Wire__Member *members, **all, **changed;
+    size_t changed_count;
+    uint32_t *dropped;
+    size_t dropped_count;
+};
+
+static bool is_unchanged(const struct replica *replica) {
+    return replica->issued.quorum == replica->job->issued && replica->issued.id == replica->id &&
+           !replica->idle && !replica->source;
+}
+
+static void fill_roster(const struct job *job, uint32_t rank, struct roster *roster) {
+    uint32_t old = 0;
+    roster->changed_count = roster->dropped_count = 0;
     FOR_EACH_MEMBER(job, replica) {
-        Wire__Member *member = members[replica->index];
+        Wire__Member *member = roster->all[replica->index] = &roster->members[replica->index];
         wire__member__init(member);
         member->id = replica->id;
         member->name = replica->name;
         member->addresses = replica->ranks[rank].hello->addresses;
         member->idle = replica->idle;
         member->source = replica->source ? replica->source->index + 1 : 0;
+        member->place = replica->index;
+        if (!is_unchanged(replica)) {
+            roster->changed[roster->changed_count++] = member;
+            continue;
+        }
+        while (old < replica->issued.index)
+            roster->dropped[roster->dropped_count++] = old++;
+        old++;
     }
+    while (old < job->issued_size)
+        roster->dropped[roster->dropped_count++] = old++;
 }
 
-static void enter_quorum(struct process *process, const Wire__Quorum *quorum) {
+static void enter_quorum(struct process *process, uint32_t size) {
     process->report->phase = WIRE__PHASE__PHASE_RUNNING;
     process->report->cause = WIRE__CAUSE__CAUSE_NONE;
-    process->report->quorum = quorum->id;
-    process->report->quorum_size = (uint32_t)quorum->n_members;
+    process->report->quorum = process->knows = process->replica->job->quorum;
+    process->report->quorum_size = size;
     process->waiting_since_ms = 0;
+}
+
+static Wire__Quorum view_of(const struct process *process, Wire__Quorum quorum, const struct roster *roster) {
+    const struct replica *replica = process->replica;
+    quorum.self = replica->index;
+    for (uint32_t rank = 0; rank < replica->rank_count; rank++)
+        quorum.siblings[rank] = replica->ranks[rank].hello->addresses->across;
+    if (process->knows && process->knows == replica->job->issued) {
+        quorum.follows = process->knows;
+        quorum.members = roster->changed;
+        quorum.n_members = roster->changed_count;
+        quorum.dropped = roster->dropped;
+        quorum.n_dropped = roster->dropped_count;
+    }
+    return quorum;
 }
 
 void issue_quorum(struct job *job, void (*deliver)(struct process *, Wire__Quorum *, void *), void *context) {
@@ -93,28 +148,39 @@ void issue_quorum(struct job *job, void (*deliver)(struct process *, Wire__Quoru
     job->quorum = quorum.id = draw_id(job->core);
     job->broken = false;
     job->waiting_since_ms = 0;
+    history_recover(&job->history, job_now(job));
     quorum.secret = secret;
+    uint32_t size = 0;
     FOR_EACH_REPLICA(job, replica) {
         replica->member = replica->chosen;
-        replica->index = replica->chosen ? (uint32_t)quorum.n_members++ : 0;
+        replica->index = replica->chosen ? size++ : 0;
     }
-    Wire__Member *members = checked(calloc(quorum.n_members + 1, sizeof *members));
-    quorum.members = checked(calloc(quorum.n_members + 1, sizeof(Wire__Member *)));
-    for (size_t i = 0; i < quorum.n_members; i++)
-        quorum.members[i] = &members[i];
+    struct roster roster = {checked(calloc(size + 1, sizeof(Wire__Member))),
+                            checked(calloc(size + 1, sizeof(Wire__Member *))),
+                            checked(calloc(size + 1, sizeof(Wire__Member *))),
+                            .dropped = checked(calloc(job->issued_size + 1, sizeof(uint32_t)))};
+    quorum.members = roster.all;
+    quorum.n_members = size;
     quorum.n_siblings = job->settings->ranks;
     quorum.siblings = checked(calloc(quorum.n_siblings, sizeof *quorum.siblings));
-    FOR_EACH_MEMBER(job, replica) {
-        quorum.self = replica->index;
-        for (uint32_t rank = 0; rank < replica->rank_count; rank++)
-            quorum.siblings[rank] = replica->ranks[rank].hello->addresses->across;
-        for (uint32_t rank = 0; rank < replica->rank_count; rank++) {
-            describe_members(job, rank, quorum.members);
-            deliver(&replica->ranks[rank], &quorum, context);
-            enter_quorum(&replica->ranks[rank], &quorum);
+    for (uint32_t rank = 0; rank < job->settings->ranks; rank++) {
+        fill_roster(job, rank, &roster);
+        FOR_EACH_MEMBER(job, replica) {
+            Wire__Quorum view = view_of(&replica->ranks[rank], quorum, &roster);
+            deliver(&replica->ranks[rank], &view, context);
+            enter_quorum(&replica->ranks[rank], size);
         }
     }
+    FOR_EACH_MEMBER(job, replica) {
+        replica->issued.quorum = job->quorum;
+        replica->issued.id = replica->id;
+        replica->issued.index = replica->index;
+    }
+    job->issued = job->quorum;
+    job->issued_size = size;
     free(quorum.siblings);
-    free(quorum.members);
-    free(members);
+    free(roster.members);
+    free(roster.all);
+    free(roster.changed);
+    free(roster.dropped);
 }

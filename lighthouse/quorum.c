@@ -15,15 +15,11 @@ void quorum_destroy(struct quorum_core *core) {
         return;
     while (core->jobs)
         job_destroy(core->jobs);
+    torchft_destroy(core->torchft);
     for (struct quorum_action action; quorum_next_action(core, &action);)
         free(action.packet.data);
     free(core->actions);
     free(core);
-}
-
-/* One ahead of the caller's, so that 0 can mean "not yet". */
-static void set_clock(struct quorum_core *core, uint64_t now_ms) {
-    core->now_ms = now_ms + 1;
 }
 
 static struct process *find_process(const struct quorum_core *core, void *stream) {
@@ -32,35 +28,50 @@ static struct process *find_process(const struct quorum_core *core, void *stream
     return process;
 }
 
-/* Writes why it could not, if so. */
-static void drain(struct quorum_core *core, const Wire__Command *command, char problem[TEXT_SIZE]) {
+static void command_replica(struct replica *replica, bool kill) {
+    if (kill) {
+        dismiss(replica, CONVOY_FAILED, "an operator killed this replica");
+        return;
+    }
+    replica->leaving = replica->job->dirty = true;
+    notify(replica, (Wire__Notice){.text = "an operator asked this replica to leave", .drain = true});
+}
+
+void quorum_command(struct quorum_core *core, const Wire__Command *command, char problem[TEXT_SIZE]) {
+    if (!*command->replica)
+        return;
     struct replica *found = NULL;
+    bool of_torchft = (!*command->job || !strcmp(command->job, TORCHFT_JOB)) &&
+                      torchft_has(core->torchft, command->replica);
     for (struct job *job = core->jobs; job; job = job->next) {
         bool named = !job->finished && (!*command->job || !strcmp(command->job, job->name));
-        struct replica *replica = named ? job_find_replica(job, command->drain) : NULL;
+        struct replica *replica = named ? job_find_replica(job, command->replica) : NULL;
         if (!replica || !replica_connected(replica))
             continue;
-        if (found) {
+        if (found || of_torchft) {
             text_format(problem, TEXT_SIZE, "jobs %s and %s both have a replica %s; name one with --job",
-                        found->job->name, job->name, command->drain);
+                        found ? found->job->name : TORCHFT_JOB, job->name, command->replica);
             return;
         }
         found = replica;
     }
-    if (!found) {
+    if (found)
+        command_replica(found, command->kill);
+    else if (of_torchft && command->kill)
+        torchft_kill(core->torchft, command->replica, problem);
+    else if (of_torchft)
+        text_format(problem, TEXT_SIZE, "torchft has no way to drain a replica, only to kill it");
+    else
         text_format(problem, TEXT_SIZE, "there is no live replica named %s; `convoy status` lists them",
-                    command->drain);
-        return;
-    }
-    found->leaving = found->job->dirty = true;
-    notify(found, (Wire__Notice){.text = "an operator asked this replica to leave", .drain = true});
+                    command->replica);
 }
 
 static void answer_command(struct quorum_core *core, void *stream, const Wire__Command *command) {
     char problem[TEXT_SIZE] = "";
-    if (*command->drain)
-        drain(core, command, problem);
-    char *json = quorum_status(core, command->job);
+    quorum_command(core, command, problem);
+    json_t *status = quorum_status(core, command->job);
+    char *json = checked(json_dumps(status, JSON_REAL_PRECISION(6)));
+    json_decref(status);
     Wire__Answer answer = WIRE__ANSWER__INIT;
     answer.json = json;
     answer.error = problem;
@@ -140,14 +151,17 @@ static void decide_job(struct job *job) {
 void quorum_decide(struct quorum_core *core, uint64_t now_ms) {
     set_clock(core, now_ms);
     bool tick = core->now_ms >= core->ticked_ms + QUORUM_TICK_MS;
-    if (now_ms < core->grace_ms)
-        return;
     if (tick)
         core->ticked_ms = core->now_ms;
+    if (core->torchft)
+        torchft_decide(core->torchft, tick);
+    if (now_ms < core->grace_ms)
+        return;
     for (struct job *job = core->jobs, *next = NULL; job; job = next) {
         next = job->next;
         for (job->dirty |= tick; job->dirty;)
             decide_job(job);
+        history_sample(&job->history, core->now_ms, job->newest.steps);
         if (tick && core->now_ms - job->active_ms > FORGET_JOB_MS && !job_is_attended(job))
             job_destroy(job);
     }

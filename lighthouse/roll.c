@@ -30,6 +30,7 @@ void job_destroy(struct job *job) {
     while (job->replicas)
         replica_destroy(job->replicas);
     DL_DELETE(job->core->jobs, job);
+    history_free(&job->history);
     wire_free(job->settings);
     free(job);
 }
@@ -42,8 +43,10 @@ void put_out(struct replica *replica, const char *why) {
     job->broken = job->dirty = true;
     FOR_EACH_RANK(replica, process)
         job_learn_tag(job, process->tag);
-    if (why && !job->finished)
-        job_log(job, CONVOY_LOG_WARNING, "%s is out: %s", replica->name, why);
+    if (why && !job->finished) {
+        history_fail(&job->history, replica->silent ? replica_heard_ms(replica) : job_now(job));
+        job_log(job, EVENT_FAILURE, "%s is out: %s", replica->name, why);
+    }
 }
 
 void roll_disconnect(struct process *process, const char *why) {
@@ -60,7 +63,9 @@ static void dismiss_process(struct process *process, convoy_status status, const
 }
 
 void dismiss(struct replica *replica, convoy_status status, const char *text) {
-    job_log(replica->job, is_error(status) ? CONVOY_LOG_WARNING : CONVOY_LOG_INFO, "%s is dismissed: %s",
+    if (is_error(status) && replica->member)
+        history_fail(&replica->job->history, job_now(replica->job));
+    job_log(replica->job, is_error(status) ? EVENT_FAILURE : EVENT_LEAVE, "%s is dismissed: %s",
             replica->name, text);
     FOR_EACH_RANK(replica, process) {
         if (process->stream)
@@ -217,11 +222,14 @@ static void form_family(struct replica *replica) {
 }
 
 void roll_hello(struct quorum_core *core, void *stream, const Wire__Hello *hello) {
-    struct job *job = find_or_add_job(core, hello);
+    bool reserved = core->torchft && !strcmp(hello->job, TORCHFT_JOB);
+    struct job *job = reserved ? NULL : find_or_add_job(core, hello);
     if (!job) {
         refuse(core, stream,
                (Wire__Dismissal){.status = CONVOY_DENIED,
-                                 .text = "the lighthouse has reached the limit of 4,096 jobs"});
+                                 .text = reserved ? "this lighthouse keeps the job name " TORCHFT_JOB
+                                                    " for stock torchft"
+                                                  : "the lighthouse has reached the limit of 4,096 jobs"});
         return;
     }
     struct replica *replica = place_caller(job, stream, hello);
@@ -275,6 +283,16 @@ void roll_report(struct process *process, const Wire__Report *report) {
         take_last_word(process);
 }
 
+/* However many replicas are healing, each hears of it only a few times in a heartbeat timeout. */
+static void take_progress(struct job *job) {
+    job->progress_ms = job_now(job);
+    if (job->progress_ms - job->progress_told_ms < job->settings->heartbeat_timeout_ms / 10)
+        return;
+    job->progress_told_ms = job->progress_ms;
+    FOR_EACH_REPLICA(job, replica)
+        notify(replica, (Wire__Notice){.progress = true});
+}
+
 void roll_heartbeat(struct process *process, const Wire__Heartbeat *heartbeat) {
     struct replica *replica = process->replica;
     struct job *job = replica->job;
@@ -291,10 +309,12 @@ void roll_heartbeat(struct process *process, const Wire__Heartbeat *heartbeat) {
     process->step_ms = MIN(heartbeat->step_ms, UINT32_MAX);
     replica->leaving |= heartbeat->leaving;
     process->held_until_ms = heartbeat->hold_ms ? now + heartbeat->hold_ms : 0;
-    if (heartbeat->moved_bytes > process->moved_bytes && replica->member) {
-        job->progress_ms = now;
-        FOR_EACH_REPLICA(job, other)
-            notify(other, (Wire__Notice){.progress = true});
+    if (heartbeat->moved_bytes > process->moved_bytes && replica->member)
+        take_progress(job);
+    if (replica->healing_since_ms && replica->member && job->quorum && tag.quorum == job->quorum) {
+        job_log(job, EVENT_HEAL, "%s has healed, and committed a step %" PRIu64 " ms after it joined",
+                replica->name, now - replica->healing_since_ms);
+        replica->healing_since_ms = 0;
     }
     process->moved_bytes = heartbeat->moved_bytes;
 }

@@ -4,71 +4,110 @@
 #include "base/clock.h"
 #include "base/secret.h"
 #include "base/thread.h"
-#include "lighthouse/quorum.h"
-#include "transport/http_server.h"
 #include "transport/rpc.h"
+#include <semaphore.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <string.h>
 
 enum {
     START_GRACE_MS = 1000,
     /* The rules' clock moves by no more than this at a time, so a pause of ours is nobody's silence. */
     LONGEST_STRIDE_MS = 50,
     BURST_LIMIT = 4096,
+    STUCK_MS = 10000,
+    REFUSAL_LOG_MS = 1000,
+};
+
+static const char *const torchft_methods[RPC_OPEN_METHODS] = {
+    [TORCHFT_QUORUM] = "/torchft.LighthouseService/Quorum",
+    [TORCHFT_HEARTBEAT] = "/torchft.LighthouseService/Heartbeat"};
+
+/* Another thread's question. */
+struct errand {
+    const Wire__Command *command;
+    char *problem;
+    json_t *status;
+    sem_t done;
 };
 
 struct lighthouse {
-    char *token;
     const struct logger *logger;
     struct rpc_loop *loop;
-    struct http_server *http;
     pthread_t thread;
     bool started;
     atomic_bool stopping;
-    uint64_t now_ms, read_ms;
-    pthread_mutex_t lock; /* Held while the thread changes the core, and while HTTP reads it. */
+    atomic_uint_fast64_t read_ms;
+    pthread_mutex_t asking; /* Held by the thread whose errand it is. */
+    _Atomic(struct errand *) errand;
+
+    /* The thread's own. */
+    uint64_t now_ms, refusal_logged_ms;
     struct quorum_core *core;
 };
 
 static uint64_t read_clock(struct lighthouse *lighthouse) {
-    uint64_t now = clock_ms();
-    lighthouse->now_ms += MIN(now - lighthouse->read_ms, LONGEST_STRIDE_MS);
-    lighthouse->read_ms = now;
-    return lighthouse->now_ms;
+    uint64_t now = clock_ms(),
+             passed = now - atomic_exchange_explicit(&lighthouse->read_ms, now, memory_order_relaxed);
+    return lighthouse->now_ms += MIN(passed, LONGEST_STRIDE_MS);
 }
 
-static void take_actions(struct lighthouse *lighthouse) {
-    for (struct quorum_action action; quorum_next_action(lighthouse->core, &action);)
-        if (action.kind == ACTION_SEND) {
-            rpc_send(action.stream, action.packet);
-        } else if (action.kind == ACTION_CLOSE) {
-            rpc_finish(action.stream);
-        } else {
-            log_write(lighthouse->logger, action.level, "%s", (const char *)action.packet.data);
-            free(action.packet.data);
-        }
+static void take_action(struct lighthouse *lighthouse, struct quorum_action *action) {
+    struct address caller;
+    bool connected = action->connection && rpc_find_caller(lighthouse->loop, action->connection, &caller);
+    if (action->kind == ACTION_SEND || action->kind == ACTION_REPLY) {
+        (action->kind == ACTION_SEND ? rpc_send : rpc_reply)(action->stream, action->packet);
+        return;
+    }
+    if (action->kind == ACTION_KILL && connected) {
+        address_set_port(&caller, action->port);
+        rpc_tell(lighthouse->loop, &caller, "/torchft.ManagerService/Kill", action->packet);
+        return;
+    }
+    if (action->kind == ACTION_CLOSE)
+        rpc_finish(action->stream);
+    else if (action->kind == ACTION_REFUSE)
+        rpc_refuse(action->stream, (const char *)action->packet.data);
+    else if (action->kind == ACTION_PROBE && !connected)
+        quorum_torchft_hangup(lighthouse->core, action->connection);
+    else if (action->kind == ACTION_LOG)
+        log_write(lighthouse->logger, action->level, "%s", (const char *)action->packet.data);
+    free(action->packet.data);
+}
+
+static void run_errand(struct lighthouse *lighthouse) {
+    struct errand *errand = atomic_exchange(&lighthouse->errand, NULL);
+    if (!errand)
+        return;
+    quorum_command(lighthouse->core, errand->command, errand->problem);
+    errand->status = quorum_status(lighthouse->core, errand->command->job);
+    sem_post(&errand->done);
 }
 
 /* RPC_NOTHING asks for decisions. */
 static void apply(struct lighthouse *lighthouse, struct rpc_event event) {
     uint64_t now = read_clock(lighthouse);
-    pthread_mutex_lock(&lighthouse->lock);
-    if (event.kind == RPC_NOTHING)
+    if (event.kind == RPC_NOTHING) {
+        run_errand(lighthouse);
         quorum_decide(lighthouse->core, now);
-    else if (event.kind == RPC_CLOSED)
+    } else if (event.kind == RPC_CLOSED) {
         quorum_closed(lighthouse->core, now, event.stream);
-    else if (!rpc_is_finishing(event.stream))
+    } else if (event.kind == RPC_CALL) {
+        quorum_torchft_call(lighthouse->core, now,
+                            &(struct torchft_call){event.stream, event.method, event.connection, event.data,
+                                                   event.size, clock_unix_us()});
+    } else if (!rpc_is_finishing(event.stream)) {
         quorum_receive(lighthouse->core, now, event.stream, event.data, event.size);
-    pthread_mutex_unlock(&lighthouse->lock);
-    if (event.denied)
+    }
+    if (event.denied && clock_ms() >= lighthouse->refusal_logged_ms + REFUSAL_LOG_MS) {
+        lighthouse->refusal_logged_ms = clock_ms();
         log_warning(lighthouse->logger, "refused a caller whose token is wrong");
-    take_actions(lighthouse);
+    }
+    for (struct quorum_action action; quorum_next_action(lighthouse->core, &action);)
+        take_action(lighthouse, &action);
 }
 
 static void *serve(void *argument) {
     struct lighthouse *lighthouse = argument;
-    lighthouse->read_ms = clock_ms();
     while (!atomic_load(&lighthouse->stopping)) {
         struct rpc_event event = rpc_next(lighthouse->loop, clock_ms() + QUORUM_TICK_MS);
         for (int count = 1; event.kind != RPC_NOTHING; count++) {
@@ -83,42 +122,42 @@ static void *serve(void *argument) {
 convoy_status lighthouse_start(const struct lighthouse_options *options, struct address *address,
                                struct lighthouse **started, struct error *error) {
     struct lighthouse *lighthouse = *started = calloc(1, sizeof *lighthouse);
-    if (!lighthouse || !(lighthouse->token = strdup(options->token)))
+    if (!lighthouse)
         return fail_memory(error);
     lighthouse->logger = options->logger;
-    pthread_mutex_init(&lighthouse->lock, NULL);
+    pthread_mutex_init(&lighthouse->asking, NULL);
     char seed[SECRET_SIZE];
     if (secret_generate(seed, error) || rpc_loop_create(options->token, &lighthouse->loop, error) ||
-        rpc_listen(lighthouse->loop, address, error))
+        rpc_listen(lighthouse->loop, address, options->identity, options->torchft ? torchft_methods : NULL,
+                   error))
         return error->status;
     lighthouse->core = quorum_create(seed, options->is_first ? 0 : START_GRACE_MS);
+    if (options->torchft)
+        quorum_serve_torchft(lighthouse->core, options->torchft);
+    atomic_init(&lighthouse->read_ms, clock_ms());
     lighthouse->started = !thread_start(&lighthouse->thread, "lighthouse", serve, lighthouse, error);
     return lighthouse->started ? CONVOY_OK : error->status;
 }
 
-static struct http_reply answer_http(void *context, const struct http_request *request) {
-    struct lighthouse *lighthouse = context;
-    if (!strcmp(request->path, "/health"))
-        return http_text(HTTP_OK, "ok\n");
-    if (strcmp(request->path, "/status") != 0)
-        return http_text(HTTP_NOT_FOUND, "there are /health and /status\n");
-    if (!secret_matches(lighthouse->token, request->bearer, strlen(request->bearer)))
-        return http_text(HTTP_UNAUTHORIZED, "send the header \"Authorization: Bearer TOKEN\"\n");
-    pthread_mutex_lock(&lighthouse->lock);
-    char *json = quorum_status(lighthouse->core, "");
-    pthread_mutex_unlock(&lighthouse->lock);
-    return (struct http_reply){HTTP_OK, "application/json", json, strlen(json), free, json};
+json_t *lighthouse_ask(struct lighthouse *lighthouse, const Wire__Command *command, char problem[TEXT_SIZE]) {
+    struct errand errand = {command, problem};
+    sem_init(&errand.done, 0, 0);
+    pthread_mutex_lock(&lighthouse->asking);
+    atomic_store(&lighthouse->errand, &errand);
+    rpc_wake(lighthouse->loop);
+    while (sem_wait(&errand.done)) {
+    }
+    pthread_mutex_unlock(&lighthouse->asking);
+    return errand.status;
 }
 
-convoy_status lighthouse_serve_http(struct lighthouse *lighthouse, struct address *address,
-                                    struct error *error) {
-    return http_server_start(address, answer_http, lighthouse, &lighthouse->http, error);
+bool lighthouse_is_turning(struct lighthouse *lighthouse) {
+    return atomic_load(&lighthouse->read_ms) + STUCK_MS > clock_ms();
 }
 
 void lighthouse_stop(struct lighthouse *lighthouse) {
     if (!lighthouse)
         return;
-    http_server_stop(lighthouse->http);
     if (lighthouse->started) {
         atomic_store(&lighthouse->stopping, true);
         rpc_wake(lighthouse->loop);
@@ -126,6 +165,5 @@ void lighthouse_stop(struct lighthouse *lighthouse) {
     }
     rpc_loop_destroy(lighthouse->loop);
     quorum_destroy(lighthouse->core);
-    free(lighthouse->token);
     free(lighthouse);
 }

@@ -90,8 +90,24 @@ static bool replay(struct job *job) {
     if (count < job->settings->min_replicas || !holders || job->failures > REPLAY_LIMIT)
         return false;
     issue_quorum(job, send_verdict, NULL);
-    job_log(job, CONVOY_LOG_INFO, "step %" PRIu64 " goes on among %u", step, count);
+    job_log(job, EVENT_REPLAY, "step %" PRIu64 " goes on among %u", step, count);
     return true;
+}
+
+static void note_discard(struct job *job) {
+    const char *why = NULL;
+    FOR_EACH_REPLICA(job, replica) {
+        const Wire__Report *veto = replica->member ? replica_cause(replica, WIRE__CAUSE__CAUSE_VETO) : NULL;
+        if (veto || replica->disowned)
+            why = veto ? veto->detail : "the states differ";
+        else if (!why && replica->member && is_stopped(replica->ranks) &&
+                 !holds_result_of(replica->ranks, replica->commits))
+            why = "it cannot be replayed";
+    }
+    if (!why)
+        return;
+    history_fail(&job->history, job_now(job));
+    job_log(job, EVENT_DISCARD, "step %" PRIu64 " is discarded: %s", job->newest.steps, why);
 }
 
 /* Once every member has stopped. */
@@ -100,8 +116,10 @@ static void close_quorum(struct job *job) {
     job->failed_at = job->newest.batches;
     audit_members(job);
     blame_members(job);
-    if (!replay(job))
-        job->quorum = job->waiting_since_ms = 0;
+    if (replay(job))
+        return;
+    job->quorum = job->waiting_since_ms = 0;
+    note_discard(job);
 }
 
 static void stop_if_astray(struct process *process) {

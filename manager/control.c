@@ -26,6 +26,7 @@ struct control {
     /* The thread's own. */
     struct claim claim;
     struct rpc_stream *stream;
+    Wire__Quorum *last_quorum;
     uint64_t retry_ms, heartbeat_ms, name_taken_ms;
     uint64_t told_held_until_ms;
     bool told_leaving, said_last_word;
@@ -58,6 +59,7 @@ static struct packet pack_hello(struct control *control) {
     addresses.across = manager->across.endpoint->address;
     addresses.inside = manager->inside.endpoint->address;
     addresses.snapshots = address_format(&manager->server_address, snapshots);
+    addresses.pin = manager->config.identity.pin;
     Wire__Report report = step_report(&manager->core);
     Wire__Hello hello = WIRE__HELLO__INIT;
     hello.version = WIRE_VERSION;
@@ -110,7 +112,7 @@ static void connect_stream(struct control *control) {
     bool resolved = false;
     if (!locate(control->manager->config.lighthouse, &remote, &local, &resolved, &error)) {
         fork_guard_claim(&control->claim, &remote);
-        control->stream = rpc_connect(control->loop, &remote);
+        control->stream = rpc_connect(control->loop, &remote, &control->manager->config.trust);
     }
     control->retry_ms = clock_ms() + RETRY_MS;
     control->heartbeat_ms = 0;
@@ -151,7 +153,7 @@ static bool should_try_again(struct control *control, const Wire__Order *order) 
 static void take_message(struct control *control, const struct rpc_event *event) {
     convoy_manager *manager = control->manager;
     const char *problem = NULL;
-    Wire__Order *order = wire_read_order(event->data, event->size, &problem);
+    Wire__Order *order = wire_read_order(event->data, event->size, &control->last_quorum, &problem);
     manager_lock(manager);
     if (!order) {
         manager_fail(manager, CONVOY_CORRUPT, "cannot use a message from the lighthouse at %s: %s",
@@ -178,6 +180,10 @@ static void take_closing(struct control *control, const struct rpc_event *event)
         manager_fail(manager, CONVOY_DENIED,
                      "the lighthouse at %s refused the token; set CONVOY_TOKEN to the one that it uses",
                      manager->config.lighthouse);
+    else if (rpc_tls_trouble(event) && !control->was_connected)
+        manager_fail(manager, CONVOY_DENIED,
+                     "no TLS with the lighthouse at %s; check tls_ca (CONVOY_TLS_CA): %s",
+                     manager->config.lighthouse, rpc_tls_trouble(event));
     else if (control->connected && !manager->core.end)
         manager_note(manager, CONVOY_LOG_WARNING,
                      "lost the lighthouse at %s; training goes on until a replica fails",
@@ -263,8 +269,9 @@ convoy_status control_start(convoy_manager *manager, struct error *error) {
     manager_unlock(manager);
     if (control->started && !welcome)
         return fail(error, CONVOY_UNREACHABLE,
-                    "what listens at %s did not answer as a lighthouse within %u ms", config->lighthouse,
-                    config->connect_timeout_ms);
+                    "what listens at %s did not answer as a lighthouse within %u ms%s", config->lighthouse,
+                    config->connect_timeout_ms,
+                    config->trust.certificates ? "" : "; if it uses TLS, set CONVOY_TLS_CA");
     return welcome ? CONVOY_OK : error->status;
 }
 
@@ -278,5 +285,6 @@ void control_stop(struct control *control) {
     }
     rpc_loop_destroy(control->loop);
     fork_guard_release(&control->claim);
+    wire_free(control->last_quorum);
     free(control);
 }

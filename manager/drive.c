@@ -181,6 +181,7 @@ bool manager_wait(convoy_manager *manager, const struct wait *wait) {
     } while (!over && !manager->core.end && (!wait->deadline_ms || now_us / 1000 < wait->deadline_ms));
     manager->waiting = false;
     manager->waited_us += now_us - start_us;
+    manager->progress.waited_ms += (double)(now_us - start_us) / 1000;
     lane_nudge(wait->lane);
     return over;
 }

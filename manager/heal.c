@@ -98,7 +98,8 @@ static convoy_status fetch(struct heal *heal, const char *secret) {
                             .logger = &manager->logger,
                             .inspect = inspect,
                             .watch = watch,
-                            .context = heal};
+                            .context = heal,
+                            .pin = manager->config.trust.certificates ? heal->source->addresses->pin : NULL};
     convoy_status status = snapshot_fetch(&request, &heal->snapshot, &heal->error);
     if (status && !heal->model_differs)
         error_set(&heal->error, status, "the heal from %s failed: %s", heal->source->name, heal->error.text);
@@ -130,7 +131,9 @@ static bool transfer(struct heal *heal) {
     if (!serves && !heal->source)
         return true;
     manager_unlock(manager);
+    uint64_t start_us = clock_us();
     convoy_status status = serves ? serve(manager, start, &heal->error) : fetch(heal, start->quorum->secret);
+    trace_span(manager, serves ? "snapshot" : "heal", start_us);
     manager_lock(manager);
     if (status && (serves || heal->model_differs))
         manager_fail(manager, status, "%s", heal->error.text);

@@ -41,6 +41,8 @@ static convoy_future *issue(convoy_manager *manager, const convoy_collective *re
     if (!inside)
         weigh_across(manager, &collective);
     collective.signature.step = step->index;
+    manager->progress.collectives++;
+    manager->progress.collective_bytes += MAX(collective.input_bytes, collective.output_bytes);
     return lane_append(inside ? &manager->inside : &manager->across, &collective, CHANNEL_MEMBERS,
                        (request->kind == CONVOY_SEND ? request->input : request->output)->stream);
 }

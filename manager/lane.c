@@ -164,6 +164,7 @@ static void submit_what_fits(struct lane *lane, struct group *group) {
         if (lane->submitted > first &&
             !(collective_is_pairwise(next) && collective_is_pairwise(&lane->log[first]->collective)))
             return;
+        lane->log[lane->submitted]->began_us = lane->manager->trace.file ? clock_us() : 0;
         group_submit(group, next);
     }
 }
@@ -171,6 +172,7 @@ static void submit_what_fits(struct lane *lane, struct group *group) {
 static void collect(struct lane *lane) {
     for (size_t i = lane->completed; i < lane->submitted; i++) {
         convoy_future *future = lane->log[i];
+        future->ended_us = future->began_us && !future->complete ? clock_us() : future->ended_us;
         future->complete = future->collective.done;
         future->enqueued = future->complete || future->collective.enqueued;
     }

@@ -25,6 +25,7 @@ struct convoy_future {
     enum channel channel;
     struct collective collective; /* The back end's while it runs. */
     bool enqueued, complete;
+    uint64_t began_us, ended_us;     /* Only for a trace. */
     void *stream, *ready, *finished; /* For device tensors. The events are kept with the future. */
     struct continuation *continuations;
 };

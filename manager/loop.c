@@ -24,7 +24,7 @@ static void enter(convoy_manager *manager) {
                                   .is_leader = core->leads};
     manager->weight = (double)core->batch_count;
     memset(manager->skipped, 0, core->batch_count * sizeof *manager->skipped);
-    manager->entered_us = clock_us();
+    manager->trace.entered_us = manager->entered_us = clock_us();
     manager->waited_us = 0;
     audit_if_due(manager);
 }
@@ -87,6 +87,7 @@ static convoy_status end_loop(convoy_manager *manager) {
 convoy_status convoy_next_step(convoy_manager *manager, convoy_step *step) {
     if (!manager)
         return CONVOY_SYSTEM;
+    manager->trace.asked_us = manager->trace.file ? clock_us() : 0;
     manager_lock(manager);
     check_order_of_calls(manager);
     time_last_step(manager);
@@ -150,6 +151,7 @@ static void count_outcome(convoy_manager *manager, convoy_status outcome) {
 convoy_status convoy_commit(convoy_manager *manager) {
     if (!manager)
         return CONVOY_SYSTEM;
+    manager->trace.committing_us = manager->trace.file ? clock_us() : 0;
     manager_lock(manager);
     if (!manager->in_step) {
         manager_fail(manager, CONVOY_INVALID, "convoy_commit needs a step; call convoy_next_step first");
@@ -168,8 +170,10 @@ convoy_status convoy_commit(convoy_manager *manager) {
     manager->in_step = manager->voting = false;
     count_outcome(manager, outcome);
     heal_withdraw(manager);
-    if (outcome != CONVOY_OK)
-        return manager_return(manager, outcome);
-    manager_unlock(manager); /* The others commit too, whatever has happened to this process since. */
-    return CONVOY_OK;
+    if (outcome == CONVOY_OK)
+        manager_unlock(manager); /* The others commit too, whatever has happened to this process since. */
+    else
+        outcome = manager_return(manager, outcome);
+    trace_step(manager, outcome);
+    return outcome;
 }

@@ -90,14 +90,14 @@ convoy_status manager_listen(convoy_manager *manager, const struct address *host
         return CONVOY_OK;
     manager->server_address = *host;
     address_set_port(&manager->server_address, 0);
-    return snapshot_server_start(&manager->server_address, &manager->server, error);
+    return snapshot_server_start(&manager->server_address, &config->identity, &manager->server, error);
 }
 
 static convoy_status start(convoy_manager *manager, const convoy_options *options, struct error *error) {
     struct config *config = &manager->config;
     if (config_load(options, config, &manager->logger, error) ||
         (manager->logger.function && log_relay_start(&manager->logger, &manager->log_relay, error)) ||
-        step_init(&manager->core, &config->settings, error))
+        step_init(&manager->core, &config->settings, error) || trace_open(manager, error))
         return error->status;
     manager->skipped = calloc(MAX(config->settings.batches_per_step, 1), sizeof *manager->skipped);
     if (!manager->skipped)
@@ -154,11 +154,12 @@ convoy_status convoy_close(convoy_manager *manager) {
     snapshot_server_stop(manager->server);
     snapshot_release(manager->served);
     device_trim();
+    trace_close(manager);
     log_relay_stop(manager->log_relay);
     step_free(&manager->core);
     state_free(&manager->state);
     free(manager->skipped);
-    free(manager->config.token);
+    config_free(&manager->config);
     pthread_cond_destroy(&manager->changed);
     pthread_mutex_destroy(&manager->lock);
     free(manager);

@@ -41,6 +41,11 @@ struct saver {
     uint64_t writer;
 };
 
+struct trace {
+    FILE *file;
+    uint64_t asked_us, entered_us, committing_us; /* The training thread's. */
+};
+
 struct convoy_manager {
     /* Fixed once it is open. */
     struct config config;
@@ -50,6 +55,7 @@ struct convoy_manager {
     struct control *control; /* NULL when it trains alone. */
     struct snapshot_server *server;
     struct address server_address;
+    struct trace trace;
 
     /* Any thread, and signal handlers. */
     atomic_bool leaving, cancelled;
@@ -169,6 +175,15 @@ void save_if_due(convoy_manager *manager);
  */
 void save_at_end(convoy_manager *manager);
 void save_await(convoy_manager *manager);
+
+/* trace.c. Called without the lock, on the training thread. */
+
+convoy_status trace_open(convoy_manager *manager, struct error *error);
+void trace_close(convoy_manager *manager);
+/* Something that the training thread did, from then until now. */
+void trace_span(convoy_manager *manager, const char *name, uint64_t start_us);
+/* Once the step is over. */
+void trace_step(convoy_manager *manager, convoy_status outcome);
 
 /* restore.c. Answers a Start with `restore`. */
 void restore_from_store(convoy_manager *manager);

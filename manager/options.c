@@ -150,6 +150,20 @@ static convoy_status load_store(const convoy_options *options, struct config *co
     return CONVOY_OK;
 }
 
+static convoy_status load_tls(const convoy_options *options, struct config *config, struct error *error) {
+    const char *chain = text_option(options->tls_cert, "CONVOY_TLS_CERT"),
+               *key = text_option(options->tls_key, "CONVOY_TLS_KEY");
+    config->trust.name = config->lighthouse;
+    if (certificates_load(text_option(options->tls_ca, "CONVOY_TLS_CA"), &config->trust.certificates, error))
+        return error->status;
+    if (!config->trust.certificates)
+        return chain || key ? fail(error, CONVOY_INVALID,
+                                   "tls_cert and tls_key need tls_ca (CONVOY_TLS_CA), which turns TLS on")
+                            : CONVOY_OK;
+    return chain || key ? identity_load(chain, key, &config->identity, error)
+                        : identity_generate(&config->identity, error);
+}
+
 /* A caller built against an older header passes less, and one built against a newer may pass more. */
 static convoy_status copy_options(const convoy_options *given, convoy_options *options, struct error *error) {
     if (!given)
@@ -175,10 +189,22 @@ convoy_status config_load(const convoy_options *given, struct config *config, st
     config->settings.steps = options.steps;
     config->while_waiting = options.while_waiting;
     config->waiting_context = options.waiting_context;
-    if (status || (!logger->level && log_level_from_environment(&logger->level, error)) ||
-        load_numbers(&options, config, error) || load_rank(&options, config, error) ||
-        load_names(&options, config, error) || check_together(config, error) ||
-        load_store(&options, config, error))
+    if (status || logger_configure(logger, error) || load_numbers(&options, config, error) ||
+        load_rank(&options, config, error) || load_names(&options, config, error) ||
+        check_together(config, error) || load_store(&options, config, error))
         return error->status;
-    return *config->lighthouse ? token_load(options.token, &config->token, error) : CONVOY_OK;
+    const char *trace_dir = text_option(options.trace_dir, "CONVOY_TRACE_DIR");
+    if (trace_dir && !(config->trace_dir = strdup(trace_dir)))
+        return fail_memory(error);
+    if (*config->lighthouse &&
+        (token_load(options.token, &config->token, error) || load_tls(&options, config, error)))
+        return error->status;
+    return CONVOY_OK;
+}
+
+void config_free(struct config *config) {
+    free(config->token);
+    free(config->trace_dir);
+    free(config->trust.certificates);
+    identity_free(&config->identity);
 }

@@ -5,7 +5,7 @@
 #include "base/log.h"
 #include "checkpoint/store.h"
 #include "collectives/backend.h"
-#include "transport/wire.h"
+#include "transport/rpc.h"
 #include <convoy/convoy.h>
 
 struct config {
@@ -15,6 +15,9 @@ struct config {
     char job[NAME_SIZE], replica[NAME_SIZE];
     char store[STORE_PATH_SIZE]; /* Absolute, or empty. */
     char *token;                 /* From malloc. NULL without a lighthouse. */
+    char *trace_dir;             /* From malloc, or NULL. */
+    struct trust trust;
+    struct identity identity; /* For serving snapshots. */
     const struct backend *backend;
     Wire__Settings settings;
     uint32_t rank, start_replicas, max_discards, connect_timeout_ms, timeout_ms;
@@ -24,5 +27,6 @@ struct config {
 /* Sets up the logger first, so that it works whatever else is wrong. */
 convoy_status config_load(const convoy_options *options, struct config *config, struct logger *logger,
                           struct error *error);
+void config_free(struct config *config);
 
 #endif

@@ -29,7 +29,7 @@ target_link_libraries(simulator PUBLIC convoy_manager)
 add_executable(simulate)
 target_link_libraries(simulate simulator convoy_lighthouse)
 
-get_target_property(rules convoy_lighthouse SOURCES)
+get_target_property(rules convoy_rules SOURCES)
 list(TRANSFORM rules PREPEND ${PROJECT_SOURCE_DIR}/lighthouse/)
 add_executable(simulate-mutant ${rules})
 target_compile_options(simulate-mutant PRIVATE -include ${CMAKE_CURRENT_SOURCE_DIR}/sim/steps_for_tags.h)

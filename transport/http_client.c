@@ -62,8 +62,16 @@ convoy_status http_client_create(const struct http_source *source, struct http_c
         return fail_memory(error);
     fork_guard_claim(&client->claim, &source->address);
     char host[ADDRESS_TEXT_SIZE], url[TEXT_SIZE];
-    text_format(url, sizeof url, "http://%s%s", address_format(&source->address, host), source->path);
+    text_format(url, sizeof url, "http%s://%s%s", source->pin ? "s" : "",
+                address_format(&source->address, host), source->path);
     curl_easy_setopt(transfer, CURLOPT_URL, url);
+    if (source->pin) {
+        /* The pin names the one key that will do, so no authority or host name is needed. */
+        if (curl_easy_setopt(transfer, CURLOPT_PINNEDPUBLICKEY, source->pin))
+            return fail(error, CONVOY_SYSTEM, "this libcurl cannot pin a key");
+        curl_easy_setopt(transfer, CURLOPT_SSL_VERIFYPEER, 0L);
+        curl_easy_setopt(transfer, CURLOPT_SSL_VERIFYHOST, 0L);
+    }
     curl_easy_setopt(transfer, CURLOPT_PROXY, "");
     curl_easy_setopt(transfer, CURLOPT_NOSIGNAL, 1L);
     curl_easy_setopt(transfer, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);

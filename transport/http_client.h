@@ -14,6 +14,7 @@ struct http_source {
     /* Hears of every piece that arrives, and of none (0 bytes) many times a second. False cancels. */
     bool (*watch)(void *context, size_t bytes);
     void *context;
+    const char *pin; /* Of the server's key, for TLS; or NULL. */
 };
 
 /* `source` must outlive the client. */

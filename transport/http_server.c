@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { CONNECTION_LIMIT = 4096, IDLE_SECONDS = 30 };
+enum { CONNECTION_LIMIT = 4096, CONNECTIONS_PER_HOST = 1024, IDLE_SECONDS = 30 };
 
 struct http_server {
     struct MHD_Daemon *daemon;
@@ -19,6 +19,11 @@ struct http_server {
 
 struct http_reply http_text(unsigned status, const char *text) {
     return (struct http_reply){.status = status, .body = text, .size = strlen(text)};
+}
+
+const char *http_argument(const struct http_request *request, const char *name) {
+    const char *value = MHD_lookup_connection_value(request->connection, MHD_GET_ARGUMENT_KIND, name);
+    return value ? value : "";
 }
 
 /* Narrows the reply to "bytes=first-last" or "bytes=first-". HTTP lets a server ignore other forms. */
@@ -55,6 +60,12 @@ static enum MHD_Result send_reply(struct MHD_Connection *connection, struct http
         return MHD_NO;
     }
     MHD_add_response_header(response, "Content-Type", reply.type ? reply.type : "text/plain; charset=utf-8");
+    MHD_add_response_header(response, "Content-Security-Policy",
+                            reply.policy ? reply.policy : "default-src 'none'");
+    MHD_add_response_header(response, "X-Content-Type-Options", "nosniff");
+    MHD_add_response_header(response, "Cache-Control", "no-store");
+    if (reply.status == HTTP_UNAUTHORIZED)
+        MHD_add_response_header(response, "WWW-Authenticate", "Bearer");
     if (*content_range)
         MHD_add_response_header(response, "Content-Range", content_range);
     enum MHD_Result result = MHD_queue_response(connection, reply.status, response);
@@ -71,20 +82,23 @@ answer(void *context, struct MHD_Connection *connection, const char *path, const
     struct http_server *server = context;
     if (*upload_size)
         return MHD_NO;
-    if (strcmp(method, "GET") != 0 && strcmp(method, "HEAD") != 0)
-        return send_reply(connection, http_text(MHD_HTTP_METHOD_NOT_ALLOWED, "only GET is served\n"));
+    bool is_post = !strcmp(method, "POST");
+    if (strcmp(method, "GET") != 0 && strcmp(method, "HEAD") != 0 && !is_post)
+        return send_reply(connection, http_text(HTTP_WRONG_METHOD, "only GET and POST are served\n"));
     if (!*seen) { /* Answering the first call would close the connection afterwards. */
         *seen = server;
         return MHD_YES;
     }
     const char *credentials = MHD_lookup_connection_value(connection, MHD_HEADER_KIND, "Authorization");
     struct http_request request = {
-        path, credentials && !strncasecmp(credentials, "Bearer ", 7) ? credentials + 7 : ""};
+        path, credentials && !strncasecmp(credentials, "Bearer ", 7) ? credentials + 7 : "", is_post,
+        connection};
     return send_reply(connection, server->handler(server->context, &request));
 }
 
-convoy_status http_server_start(struct address *address, http_handler *handler, void *context,
-                                struct http_server **started, struct error *error) {
+convoy_status http_server_start(struct address *address, const struct identity *identity,
+                                http_handler *handler, void *context, struct http_server **started,
+                                struct error *error) {
     struct http_server *server = *started = calloc(1, sizeof *server);
     if (!server)
         return fail_memory(error);
@@ -95,10 +109,17 @@ convoy_status http_server_start(struct address *address, http_handler *handler, 
     fork_guard_claim(&server->claim, address);
     sigset_t previous = signals_block();
     /* A thread per connection, so that parallel ranges really are sent in parallel. */
-    unsigned mode = MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_THREAD_PER_CONNECTION | MHD_USE_ITC;
+    unsigned mode = MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_THREAD_PER_CONNECTION | MHD_USE_ITC |
+                    (identity->key ? MHD_USE_TLS : 0);
+    struct MHD_OptionItem tls[] = {{MHD_OPTION_HTTPS_MEM_KEY, 0, identity->key},
+                                   {MHD_OPTION_HTTPS_MEM_CERT, 0, identity->chain},
+                                   {MHD_OPTION_HTTPS_PRIORITIES, 0, "NORMAL:-VERS-TLS1.0:-VERS-TLS1.1"},
+                                   {MHD_OPTION_END}};
     server->daemon = MHD_start_daemon(mode, 0, NULL, NULL, answer, server, MHD_OPTION_LISTEN_SOCKET, listener,
                                       MHD_OPTION_CONNECTION_LIMIT, (unsigned)CONNECTION_LIMIT,
-                                      MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)IDLE_SECONDS, MHD_OPTION_END);
+                                      MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)IDLE_SECONDS,
+                                      MHD_OPTION_PER_IP_CONNECTION_LIMIT, (unsigned)CONNECTIONS_PER_HOST,
+                                      MHD_OPTION_ARRAY, identity->key ? tls : &tls[3], MHD_OPTION_END);
     signals_restore(&previous);
     return server->daemon ? CONVOY_OK : fail(error, CONVOY_SYSTEM, "cannot start an HTTP server");
 }

@@ -1,73 +1,16 @@
-#include "transport/rpc.h"
+#include "transport/rpc_loop.h"
 
-#include "base/alloc.h"
 #include "base/clock.h"
-#include "base/secret.h"
 #include "base/thread.h"
-#include "transport/tcp.h"
 #include <grpc/byte_buffer_reader.h>
-#include <grpc/grpc.h>
-#include <grpc/grpc_security.h>
-#include <grpc/support/alloc.h>
 #include <grpc/support/log.h>
 #include <stdlib.h>
 #include <string.h>
 #include <utlist.h>
 
-#define METHOD "/convoy.Lighthouse/Attend"
-#define PROOF_KEY "convoy-proof"
-#define NUMBER_ARGUMENT(name, number)                                                                        \
-    { GRPC_ARG_INTEGER, name, .value.integer = (number) }
+enum { ORDER_LIMIT = 64 * MIB, QUEUE_LIMIT = 1024, CALL_SECONDS = 10 };
 
-enum { REQUEST_LIMIT = 64 * KIB, ORDER_LIMIT = 64 * MIB, QUEUE_LIMIT = 1024, KEEPALIVE_MS = 60000 };
-enum batch_kind { BATCH_ACCEPT, BATCH_OPEN, BATCH_RECEIVE, BATCH_SEND, BATCH_STATUS, BATCH_KINDS };
-
-struct batch {
-    struct rpc_stream *stream;
-    enum batch_kind kind;
-};
-
-struct queued {
-    struct packet packet;
-    struct queued *prev, *next;
-};
-
-struct rpc_stream {
-    struct rpc_loop *loop;
-    grpc_channel *channel; /* NULL on the server's side. */
-    grpc_call *call;
-    struct batch batches[BATCH_KINDS];
-    int in_flight;
-    struct queued *queue;
-    int queue_length;
-    grpc_byte_buffer *outgoing, *incoming;
-    bool sending, finishing, finished;
-    grpc_metadata proof;
-    grpc_metadata_array metadata, trailers;
-    grpc_call_details details;
-    grpc_status_code status;
-    grpc_slice status_text;
-    int cancelled;
-    struct rpc_stream *prev, *next;
-};
-
-struct rpc_loop {
-    grpc_completion_queue *completions;
-    /* The C core has no alarm. An empty batch completes at once, so a call that goes nowhere serves. */
-    grpc_channel *wake_channel;
-    grpc_call *wake_call;
-    grpc_server *server;
-    char proof[SECRET_SIZE];
-    struct rpc_stream *streams;
-    bool closing;
-
-    /* What the last event points to. */
-    struct rpc_stream *closed;
-    grpc_slice message;
-    char detail[TEXT_SIZE];
-};
-
-static struct rpc_stream *stream_create(struct rpc_loop *loop) {
+struct rpc_stream *stream_create(struct rpc_loop *loop) {
     struct rpc_stream *stream = calloc(1, sizeof *stream);
     if (!stream)
         return NULL;
@@ -97,6 +40,7 @@ static void stream_destroy(struct rpc_stream *stream) {
     grpc_metadata_array_destroy(&stream->trailers);
     grpc_call_details_destroy(&stream->details);
     grpc_slice_unref(stream->status_text);
+    grpc_byte_buffer_destroy(stream->incoming);
     if (stream->call)
         grpc_call_unref(stream->call);
     if (stream->channel)
@@ -104,16 +48,16 @@ static void stream_destroy(struct rpc_stream *stream) {
     free(stream);
 }
 
-static void start(struct rpc_stream *stream, enum batch_kind kind, const grpc_op *operations, size_t count) {
+void stream_start(struct rpc_stream *stream, enum batch_kind kind, const grpc_op *operations, size_t count) {
     if (grpc_call_start_batch(stream->call, operations, count, &stream->batches[kind], NULL) == GRPC_CALL_OK)
         stream->in_flight++;
     else
         rpc_cancel(stream);
 }
 
-static void receive_next(struct rpc_stream *stream) {
+void stream_receive_next(struct rpc_stream *stream) {
     grpc_op receive = {GRPC_OP_RECV_MESSAGE, .data.recv_message = {&stream->incoming}};
-    start(stream, BATCH_RECEIVE, &receive, 1);
+    stream_start(stream, BATCH_RECEIVE, &receive, 1);
 }
 
 static void send_next(struct rpc_stream *stream) {
@@ -133,7 +77,7 @@ static void send_next(struct rpc_stream *stream) {
                                   .data.send_status_from_server.status = stream->status};
     }
     stream->sending = true;
-    start(stream, BATCH_SEND, &operation, 1);
+    stream_start(stream, BATCH_SEND, &operation, 1);
 }
 
 void rpc_send(struct rpc_stream *stream, struct packet packet) {
@@ -172,7 +116,8 @@ void rpc_cancel(struct rpc_stream *stream) {
         grpc_call_cancel(stream->call, NULL);
 }
 
-struct rpc_stream *rpc_connect(struct rpc_loop *loop, const struct address *address) {
+static struct rpc_stream *dial(struct rpc_loop *loop, const struct address *address,
+                               const struct trust *trust, const char *method, gpr_timespec deadline) {
     struct rpc_stream *stream = stream_create(loop);
     if (!stream)
         return NULL;
@@ -188,87 +133,53 @@ struct rpc_stream *rpc_connect(struct rpc_loop *loop, const struct address *addr
         NUMBER_ARGUMENT(GRPC_ARG_KEEPALIVE_TIME_MS, KEEPALIVE_MS),
         NUMBER_ARGUMENT(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, KEEPALIVE_MS),
         NUMBER_ARGUMENT(GRPC_ARG_HTTP2_BDP_PROBE, 0),
+        {GRPC_ARG_STRING, GRPC_SSL_TARGET_NAME_OVERRIDE_ARG,
+         .value.string = trust ? (char *)trust->name : NULL},
     };
-    grpc_channel_credentials *plain = grpc_insecure_credentials_create();
-    stream->channel = grpc_channel_create(target, plain, &(grpc_channel_args){LENGTH(arguments), arguments});
-    grpc_channel_credentials_release(plain);
+    grpc_channel_credentials *credentials =
+        trust ? grpc_ssl_credentials_create(trust->certificates, NULL, NULL, NULL)
+              : grpc_insecure_credentials_create();
+    stream->channel =
+        grpc_channel_create(target, credentials, &(grpc_channel_args){LENGTH(arguments) - !trust, arguments});
+    grpc_channel_credentials_release(credentials);
     stream->call = grpc_channel_create_call(stream->channel, NULL, 0, loop->completions,
-                                            grpc_slice_from_static_string(METHOD), NULL,
-                                            gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL);
+                                            grpc_slice_from_static_string(method), NULL, deadline, NULL);
     stream->proof.key = grpc_slice_from_static_string(PROOF_KEY);
     stream->proof.value = grpc_slice_from_static_string(loop->proof);
-    grpc_op open[] = {{GRPC_OP_SEND_INITIAL_METADATA, .data.send_initial_metadata = {1, &stream->proof}},
+    grpc_op open[] = {{GRPC_OP_SEND_INITIAL_METADATA,
+                       .data.send_initial_metadata = {!strcmp(method, METHOD), &stream->proof}},
                       {GRPC_OP_RECV_INITIAL_METADATA, .data.recv_initial_metadata = {&stream->metadata}}};
     grpc_op status = {
         GRPC_OP_RECV_STATUS_ON_CLIENT,
         .data.recv_status_on_client = {&stream->trailers, &stream->status, &stream->status_text}};
-    start(stream, BATCH_OPEN, open, LENGTH(open));
-    start(stream, BATCH_STATUS, &status, 1);
-    receive_next(stream);
+    stream_start(stream, BATCH_OPEN, open, LENGTH(open));
+    stream_start(stream, BATCH_STATUS, &status, 1);
+    stream_receive_next(stream);
     return stream;
 }
 
-static bool await_caller(struct rpc_loop *loop) {
-    struct rpc_stream *stream = stream_create(loop);
-    if (!stream)
-        return false;
-    stream->in_flight++;
-    grpc_server_request_call(loop->server, &stream->call, &stream->details, &stream->metadata,
-                             loop->completions, loop->completions, &stream->batches[BATCH_ACCEPT]);
-    return true;
+struct rpc_stream *rpc_connect(struct rpc_loop *loop, const struct address *address,
+                               const struct trust *trust) {
+    return dial(loop, address, trust && trust->certificates ? trust : NULL, METHOD,
+                gpr_inf_future(GPR_CLOCK_MONOTONIC));
 }
 
-static grpc_status_code admit(const struct rpc_stream *stream) {
-    if (grpc_slice_str_cmp(stream->details.method, METHOD))
-        return GRPC_STATUS_UNIMPLEMENTED;
-    for (size_t i = 0; i < stream->metadata.count; i++) {
-        const grpc_metadata *item = &stream->metadata.metadata[i];
-        if (!grpc_slice_str_cmp(item->key, PROOF_KEY) &&
-            secret_matches(stream->loop->proof, (const char *)GRPC_SLICE_START_PTR(item->value),
-                           GRPC_SLICE_LENGTH(item->value)))
-            return GRPC_STATUS_OK;
+void rpc_tell(struct rpc_loop *loop, const struct address *address, const char *method,
+              struct packet packet) {
+    gpr_timespec deadline =
+        gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), gpr_time_from_seconds(CALL_SECONDS, GPR_TIMESPAN));
+    struct rpc_stream *stream = dial(loop, address, NULL, method, deadline);
+    if (!stream) {
+        free(packet.data);
+        return;
     }
-    return GRPC_STATUS_UNAUTHENTICATED;
+    rpc_send(stream, packet);
+    rpc_finish(stream);
 }
 
-static void accept_caller(struct rpc_stream *stream) {
-    await_caller(stream->loop);
-    start(stream, BATCH_OPEN, &(grpc_op){.op = GRPC_OP_SEND_INITIAL_METADATA}, 1);
-    start(stream, BATCH_STATUS,
-          &(grpc_op){GRPC_OP_RECV_CLOSE_ON_SERVER, .data.recv_close_on_server = {&stream->cancelled}}, 1);
-    stream->status = admit(stream);
-    if (stream->status == GRPC_STATUS_OK)
-        receive_next(stream);
-    else
-        rpc_finish(stream);
-}
-
-convoy_status rpc_listen(struct rpc_loop *loop, struct address *address, struct error *error) {
-    /* gRPC does not say why a port cannot be had, so ask the system first. */
-    struct address trial = *address;
-    int listener = tcp_listen(&trial, error);
-    if (listener < 0)
-        return error->status;
-    tcp_close(&listener);
-
-    grpc_arg arguments[] = {
-        NUMBER_ARGUMENT(GRPC_ARG_ALLOW_REUSEPORT, 0),
-        NUMBER_ARGUMENT(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, REQUEST_LIMIT),
-        NUMBER_ARGUMENT(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, KEEPALIVE_MS / 2),
-        NUMBER_ARGUMENT(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0),
-        NUMBER_ARGUMENT(GRPC_ARG_HTTP2_BDP_PROBE, 0),
-    };
-    loop->server = grpc_server_create(&(grpc_channel_args){LENGTH(arguments), arguments}, NULL);
-    grpc_server_register_completion_queue(loop->server, loop->completions, NULL);
-    char text[ADDRESS_TEXT_SIZE];
-    grpc_server_credentials *plain = grpc_insecure_server_credentials_create();
-    int port = grpc_server_add_http2_port(loop->server, address_format(address, text), plain);
-    grpc_server_credentials_release(plain);
-    grpc_server_start(loop->server);
-    if (!port)
-        return fail(error, CONVOY_SYSTEM, "cannot listen on %s", text);
-    address_set_port(address, (uint16_t)port);
-    return await_caller(loop) ? CONVOY_OK : fail_memory(error);
+const char *rpc_tls_trouble(const struct rpc_event *closing) {
+    const char *trouble = strstr(closing->detail, "Ssl handshake failed");
+    return trouble ? trouble : strstr(closing->detail, "Peer name");
 }
 
 static bool take_message(struct rpc_stream *stream, grpc_slice *message) {
@@ -287,7 +198,16 @@ static struct rpc_event complete(struct rpc_loop *loop, const struct batch *batc
     struct rpc_stream *stream = batch->stream;
     stream->in_flight--;
     if (batch->kind == BATCH_ACCEPT && success && !loop->closing) {
-        accept_caller(stream);
+        server_accept(stream);
+        if (stream->method) {
+            take_message(stream, &loop->message);
+            return (struct rpc_event){RPC_CALL,
+                                      stream,
+                                      GRPC_SLICE_START_PTR(loop->message),
+                                      GRPC_SLICE_LENGTH(loop->message),
+                                      .method = (unsigned)(stream->method - loop->methods),
+                                      doorman_identify(loop->doorman, stream->call)};
+        }
     } else if (batch->kind == BATCH_SEND) {
         grpc_byte_buffer_destroy(stream->outgoing);
         stream->outgoing = NULL;
@@ -295,7 +215,7 @@ static struct rpc_event complete(struct rpc_loop *loop, const struct batch *batc
         send_next(stream);
     } else if (batch->kind == BATCH_RECEIVE) {
         if (take_message(stream, &loop->message)) {
-            receive_next(stream);
+            stream_receive_next(stream);
             return (struct rpc_event){RPC_MESSAGE, stream, GRPC_SLICE_START_PTR(loop->message),
                                       .size = GRPC_SLICE_LENGTH(loop->message)};
         }
@@ -303,6 +223,10 @@ static struct rpc_event complete(struct rpc_loop *loop, const struct batch *batc
     }
     if (stream->in_flight)
         return (struct rpc_event){.kind = RPC_NOTHING};
+    if (stream->method) {
+        stream_destroy(stream);
+        return (struct rpc_event){.kind = RPC_NOTHING};
+    }
     loop->closed = stream;
     stream->finishing = stream->finished = true;
     text_format(loop->detail, sizeof loop->detail, "%.*s", (int)GRPC_SLICE_LENGTH(stream->status_text),
@@ -352,7 +276,7 @@ convoy_status rpc_loop_create(const char *token, struct rpc_loop **created, stru
     sigset_t previous = signals_block();
     grpc_init();
     signals_restore(&previous);
-    loop->message = grpc_empty_slice();
+    loop->message = loop->reply = grpc_empty_slice();
     loop->completions = grpc_completion_queue_create_for_next(NULL);
     loop->wake_channel = grpc_lame_client_channel_create("wake", GRPC_STATUS_UNKNOWN, "");
     loop->wake_call = grpc_channel_create_call(loop->wake_channel, NULL, 0, loop->completions,
@@ -370,8 +294,12 @@ void rpc_loop_destroy(struct rpc_loop *loop) {
         grpc_server_shutdown_and_notify(loop->server, loop->completions, NULL);
         grpc_server_cancel_all_calls(loop->server);
     }
-    for (struct rpc_stream *stream = loop->streams; stream; stream = stream->next)
+    for (struct rpc_stream *stream = loop->streams, *next = NULL; stream; stream = next) {
+        next = stream->next;
         rpc_cancel(stream);
+        if (stream->method && !stream->in_flight)
+            stream_destroy(stream);
+    }
     while (loop->streams) {
         rpc_next(loop, clock_ms() + 100);
         release_last_event(loop);
@@ -385,6 +313,8 @@ void rpc_loop_destroy(struct rpc_loop *loop) {
     if (loop->server)
         grpc_server_destroy(loop->server);
     grpc_completion_queue_destroy(loop->completions);
+    grpc_slice_unref(loop->reply);
     grpc_shutdown();
+    doorman_destroy(loop->doorman);
     free(loop);
 }

@@ -39,7 +39,8 @@ Wire__Tag tag_to_wire(struct tag tag) {
 
 static bool addresses_fit(const Wire__Addresses *addresses) {
     return addresses && strlen(addresses->across) < ADDRESS_LIMIT &&
-           strlen(addresses->snapshots) < ADDRESS_LIMIT && strlen(addresses->inside) < ADDRESS_LIMIT;
+           strlen(addresses->snapshots) < ADDRESS_LIMIT && strlen(addresses->inside) < ADDRESS_LIMIT &&
+           strlen(addresses->pin) < ADDRESS_LIMIT;
 }
 
 static const char *check_report(const Wire__Report *report) {
@@ -84,8 +85,6 @@ static const char *check_request(const Wire__Request *request) {
 }
 
 static const char *check_quorum(const Wire__Quorum *quorum) {
-    if (!quorum)
-        return NULL;
     if (!quorum->id || quorum->n_members > MAX_REPLICAS || quorum->self >= quorum->n_members ||
         quorum->n_siblings > MAX_RANKS || strlen(quorum->secret) >= SECRET_SIZE)
         return "a quorum's id, size or secret is out of range";
@@ -98,12 +97,61 @@ static const char *check_quorum(const Wire__Quorum *quorum) {
     return NULL;
 }
 
-static const char *check_order(const Wire__Order *order) {
+static bool fits_base(const Wire__Quorum *quorum, const Wire__Quorum *base) {
+    if (!base || base->id != quorum->follows || quorum->n_dropped > base->n_members)
+        return false;
+    size_t size = base->n_members - quorum->n_dropped + quorum->n_members;
+    for (size_t i = 0; i < quorum->n_dropped; i++)
+        if (quorum->dropped[i] >= base->n_members || (i && quorum->dropped[i] <= quorum->dropped[i - 1]))
+            return false;
+    for (size_t i = 0; i < quorum->n_members; i++)
+        if (quorum->members[i]->place >= size ||
+            (i && quorum->members[i]->place <= quorum->members[i - 1]->place))
+            return false;
+    return true;
+}
+
+/* Moves the members that stay out of `base`. */
+static const char *expand(Wire__Quorum *quorum, Wire__Quorum *base) {
+    if (!fits_base(quorum, base))
+        return "a quorum does not follow from the one before it";
+    size_t size = base->n_members - quorum->n_dropped + quorum->n_members;
+    Wire__Member **members = calloc(size + 1, sizeof(Wire__Member *));
+    if (!members)
+        return "out of memory";
+    for (size_t place = 0, sent = 0, old = 0, dropped = 0; place < size; place++) {
+        if (sent < quorum->n_members && quorum->members[sent]->place == place) {
+            members[place] = quorum->members[sent++];
+            continue;
+        }
+        for (; dropped < quorum->n_dropped && quorum->dropped[dropped] == old; dropped++)
+            old++;
+        members[place] = base->members[old];
+        members[place]->idle = members[place]->source = 0;
+        base->members[old++] = NULL;
+    }
+    free(quorum->members);
+    quorum->members = members;
+    quorum->n_members = size;
+    return NULL;
+}
+
+static const char *take_quorum(Wire__Quorum *quorum, Wire__Quorum **last) {
+    if (!quorum)
+        return NULL;
+    const char *problem = quorum->follows ? expand(quorum, *last) : NULL;
+    problem = problem ? problem : check_quorum(quorum);
+    wire_free(*last);
+    *last = problem ? NULL : wire_copy(&quorum->base);
+    return problem;
+}
+
+static const char *check_order(const Wire__Order *order, Wire__Quorum **last) {
     switch (order->body_case) {
     case WIRE__ORDER__BODY_START:
-        return check_quorum(order->start->quorum);
+        return take_quorum(order->start->quorum, last);
     case WIRE__ORDER__BODY_VERDICT:
-        return check_quorum(order->verdict->replay);
+        return take_quorum(order->verdict->replay, last);
     case WIRE__ORDER__BODY_FAMILY:
         return strlen(order->family->secret) < SECRET_SIZE ? NULL : "a secret is too long";
     case WIRE__ORDER__BODY_DISMISSAL: {
@@ -131,8 +179,8 @@ Wire__Request *wire_read_request(const uint8_t *data, size_t size, const char **
     return unless_problem(request, *problem);
 }
 
-Wire__Order *wire_read_order(const uint8_t *data, size_t size, const char **problem) {
+Wire__Order *wire_read_order(const uint8_t *data, size_t size, Wire__Quorum **last, const char **problem) {
     Wire__Order *order = wire__order__unpack(NULL, size, data);
-    *problem = order ? check_order(order) : "the bytes are not an order";
+    *problem = order ? check_order(order, last) : "the bytes are not an order";
     return unless_problem(order, *problem);
 }

@@ -23,7 +23,8 @@ void wire_free(void *message);
 /* These unpack and check everything that later code relies on: required parts, indices, lengths and
  * names. They return NULL and set `*problem` for anything else. */
 Wire__Request *wire_read_request(const uint8_t *data, size_t size, const char **problem);
-Wire__Order *wire_read_order(const uint8_t *data, size_t size, const char **problem);
+/* `*last` is a copy of the last quorum that came, which it keeps up, and which starts as NULL. */
+Wire__Order *wire_read_order(const uint8_t *data, size_t size, Wire__Quorum **last, const char **problem);
 
 struct tag tag_from_wire(const Wire__Tag *tag); /* NULL is no tag. */
 Wire__Tag tag_to_wire(struct tag tag);

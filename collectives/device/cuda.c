@@ -1,6 +1,7 @@
 /* The CUDA module. It uses the driver's API, so it needs no runtime library and goes with any that the host
  * has. */
 #include "base/alloc.h"
+#include "base/embed.h"
 #include "collectives/device/device.h"
 #include "collectives/module.h"
 #include <cuda.h>
@@ -8,8 +9,7 @@
 
 enum { BLOCK_THREADS = 256, BLOCK_LIMIT = 2048 };
 
-__asm__(".section .rodata\n.balign 16\nkernel_image: .incbin \"" KERNEL_IMAGE "\"\n.previous");
-extern const char kernel_image[] __attribute__((visibility("hidden")));
+EMBED(kernel_image, KERNEL_IMAGE);
 
 static CUcontext context;
 static CUdevice chosen;

@@ -52,13 +52,19 @@ typedef struct convoy_options {
     uint32_t checkpoint_seconds; /* CONVOY_CHECKPOINT_SECONDS: time between them; 300 if neither is set. */
     uint32_t checkpoint_keep;    /* CONVOY_CHECKPOINT_KEEP: how many to keep; 3. */
 
-    uint32_t
-        skip_audit; /* CONVOY_SKIP_AUDIT: 1 stops this replica from comparing its state with the others'. */
+    uint32_t skip_audit; /* CONVOY_SKIP_AUDIT: 1 keeps this replica's state out of the audit. */
 
     /* Called about every 50 ms in a long wait, mostly on the waiting thread, so that an interpreter can run
      * its signal handlers. Of the manager's functions it may call only convoy_leave and convoy_cancel. */
     void (*while_waiting)(void *context);
     void *waiting_context;
+
+    /* PEM files. The first turns TLS on, for the lighthouse and for snapshots. */
+    const char *tls_ca;   /* CONVOY_TLS_CA: what signed the lighthouse's certificate. */
+    const char *tls_cert; /* CONVOY_TLS_CERT: for serving snapshots; one made for the occasion. */
+    const char *tls_key;  /* CONVOY_TLS_KEY */
+
+    const char *trace_dir; /* CONVOY_TRACE_DIR: write a Chrome trace of the steps there; none. */
 } convoy_options;
 
 /* Blocks until the lighthouse has accepted this process. Whatever it returns, close `*manager`: after a
@@ -136,9 +142,11 @@ typedef struct convoy_progress {
 
     /* Counted in this process. */
     uint64_t committed, discarded, replays, heals;
-    double last_heal_ms;          /* From the quorum that admitted it to state applied. */
-    uint64_t audits, checkpoints; /* Checkpoints of which this process wrote a shard. */
-    double audit_ms;              /* For all of them together. */
+    double last_heal_ms;                    /* From the quorum that admitted it to state applied. */
+    uint64_t audits, checkpoints;           /* Checkpoints of which this process wrote a shard. */
+    double audit_ms;                        /* For all of them together. */
+    uint64_t collectives, collective_bytes; /* Issued, and the larger of input and output of each. */
+    double waited_ms;                       /* For collectives, votes and quorums. */
 } convoy_progress;
 
 void convoy_get_progress(convoy_manager *manager, convoy_progress *progress);

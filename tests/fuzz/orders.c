@@ -2,10 +2,12 @@
 #include "manager/step.h"
 #include "tests/fuzz/fuzz.h"
 
+static Wire__Quorum *last_quorum;
+
 static void take_order(struct step_core *core, struct input *input) {
     struct packet packet = take_message(input, &wire__order__descriptor);
     const char *problem = NULL;
-    Wire__Order *order = wire_read_order(packet.data, packet.size, &problem);
+    Wire__Order *order = wire_read_order(packet.data, packet.size, &last_quorum, &problem);
     if (order)
         step_order(core, order);
     wire_free(order);
@@ -60,5 +62,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     }
     step_free(core);
     free(core);
+    wire_free(last_quorum);
+    last_quorum = NULL;
     return 0;
 }

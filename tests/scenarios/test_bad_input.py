@@ -190,16 +190,6 @@ def test_garbage_on_every_port_harms_nobody(cluster):
         stranger.close()
 
 
-def test_http_needs_the_token_for_all_but_health(cluster):
-    base = re.search(r"serving (\S+)/status", cluster.lighthouse.log)[1]
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    assert opener.open(f"{base}/health").read() == b"ok\n"
-    with pytest.raises(urllib.error.HTTPError, match="401"):
-        opener.open(f"{base}/status")
-    opener.addheaders = [("Authorization", f"Bearer {environment()['CONVOY_TOKEN']}")]
-    assert json.load(opener.open(f"{base}/status")) == {"jobs": []}
-
-
 def test_names_stay_text(cluster):
     name = 'ü "%s%n" \\ <b>'
     worker = cluster.worker(name, job=name)

@@ -139,8 +139,10 @@ static void choose_job(struct world *world) {
 
 /* A lighthouse keeps nothing on disk, so one that never heard of the end cannot tell the stragglers. */
 static bool end_went_unheard(const struct world *world) {
-    char *status = quorum_status(world->lighthouse, "");
-    bool heard = strstr(status, "\"name\": \"job\", \"state\": \"finished\"") != NULL;
+    json_t *described = quorum_status(world->lighthouse, "");
+    char *status = json_dumps(described, 0);
+    json_decref(described);
+    bool heard = strstr(status, "\"protocol\": \"convoy\", \"state\": \"finished\"") != NULL;
     trace(world, "%s", status);
     free(status);
     return world->anyone_finished && !heard;
@@ -175,7 +177,7 @@ static void run(struct world *world) {
     FOR_EACH_PROCESS(world, process)
         process_destroy(process);
     network_free(world);
-    history_free(world);
+    promises_free(world);
 }
 
 int main(int count, char **arguments) {

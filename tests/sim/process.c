@@ -20,6 +20,7 @@ struct process *process_create(struct world *world, int replica, int rank) {
 void process_destroy(struct process *process) {
     stream_close(process, true);
     step_free(&process->core);
+    wire_free(process->last_quorum);
     free(process);
 }
 
@@ -97,9 +98,11 @@ static void control_tick(struct process *process) {
     }
     for (struct packet packet; process->stream && stream_receive(process, &packet); free(packet.data)) {
         const char *problem = NULL;
-        Wire__Order *order = packet.data ? wire_read_order(packet.data, packet.size, &problem) : NULL;
+        Wire__Order *order =
+            packet.data ? wire_read_order(packet.data, packet.size, &process->last_quorum, &problem) : NULL;
         if (problem)
             violation(world, "%s", problem);
+        check_quorum(world, process->last_quorum);
         if (order)
             take_order(process, order);
         else

@@ -61,16 +61,17 @@ void check_commit(const struct process *process) {
 void check_order(struct world *world, const struct packet *packet) {
     Wire__Order *order = wire__order__unpack(NULL, packet->size, packet->data);
     bool starts = order->body_case == WIRE__ORDER__BODY_START && order->start->quorum;
-    const Wire__Quorum *quorum = starts                                          ? order->start->quorum
-                                 : order->body_case == WIRE__ORDER__BODY_VERDICT ? order->verdict->replay
-                                                                                 : NULL;
-    if (quorum && quorum->n_members < world->settings.min_replicas)
-        violation(world, "a quorum is smaller than min_replicas");
+
     if (starts && order->start->tag->batches < world->promised_batches)
         violation(world, "no silent fall back: a quorum starts from an older state");
     if (starts)
         world->promised_batches = order->start->tag->batches;
     wire_free(order);
+}
+
+void check_quorum(struct world *world, const Wire__Quorum *quorum) {
+    if (quorum && quorum->n_members < world->settings.min_replicas)
+        violation(world, "a quorum is smaller than min_replicas");
 }
 
 void check_discard(const struct process *process) {
@@ -90,7 +91,7 @@ void check_heal(const struct process *process) {
     process->world->tally->heals++;
 }
 
-void history_free(struct world *world) {
+void promises_free(struct world *world) {
     struct history *entry = world->history;
     HASH_CLEAR(hh, world->history);
     for (struct history *next = NULL; entry; entry = next) {

@@ -59,6 +59,7 @@ struct process {
     struct model model;
 
     struct stream *stream;
+    Wire__Quorum *last_quorum;
     bool report_due, told_leaving;
     uint64_t retry_at, heartbeat_at;
 
@@ -187,8 +188,9 @@ void store_conclude(struct process *process, enum trouble trouble);
 void check_state(struct process *process);
 void check_commit(const struct process *process);
 void check_order(struct world *world, const struct packet *packet);
+void check_quorum(struct world *world, const Wire__Quorum *quorum);
 void check_discard(const struct process *process);
 void check_heal(const struct process *process);
-void history_free(struct world *world);
+void promises_free(struct world *world);
 
 #endif

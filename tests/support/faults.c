@@ -15,9 +15,9 @@ static atomic_uint_fast64_t current_step;
 static atomic_bool spent;
 
 bool faults_arm(const char *text) {
-    static const char *const names[] = {"compute", "reduce", "vote",     "connect",     "replay",
-                                        "heal",    "serve",  "lie",      "reset",       "break",
-                                        "flip",    "short",  "throttle", "commit-alone"};
+    static const char *const names[] = {"compute",  "reduce",       "vote",  "connect", "replay",  "heal",
+                                        "serve",    "lie",          "reset", "break",   "flip",    "short",
+                                        "throttle", "commit-alone", "open",  "tell",    "impostor"};
     size_t length = strcspn(text, "@");
     text_format(armed, sizeof armed, "%.*s", (int)length, text);
     size_t skipped = !strncmp(armed, "kill-", 5) || !strncmp(armed, "stop-", 5) ? 5 : 0;
@@ -103,6 +103,11 @@ static struct group_methods faulty_methods;
 
 static convoy_status faulty_open(struct endpoint *endpoint, const struct membership *membership,
                                  struct group **group, struct error *error) {
+    if (is_due("tell") && *endpoint->address)
+        fprintf(stderr, "tell: group %" PRIu64 " of %u has %s at %s\n", membership->id, membership->size,
+                membership->secret, endpoint->address);
+    if (membership->size > 1)
+        pass_point("open");
     convoy_status status = socket_backend.open(endpoint, membership, group, error);
     if (!status)
         (*group)->methods = &faulty_methods;
@@ -154,10 +159,19 @@ convoy_status __wrap_backend_find(const char *name, const struct backend **backe
     return CONVOY_OK;
 }
 
-convoy_status __wrap_http_server_start(struct address *address, http_handler *handler, void *context,
-                                       struct http_server **server, struct error *error) {
+convoy_status __wrap_http_server_start(struct address *address, const struct identity *identity,
+                                       http_handler *handler, void *context, struct http_server **server,
+                                       struct error *error) {
     honest_handler = handler;
-    return __real_http_server_start(address, *armed ? faulty_handler : handler, context, server, error);
+    static struct identity other;
+    char text[ADDRESS_TEXT_SIZE];
+    if (is_due("impostor") && !identity_generate(&other, error))
+        identity = &other;
+    convoy_status status = __real_http_server_start(address, identity, *armed ? faulty_handler : handler,
+                                                    context, server, error);
+    if (is_due("tell"))
+        fprintf(stderr, "tell: snapshots at %s\n", address_format(address, text));
+    return status;
 }
 
 convoy_status __wrap_snapshot_fetch(const struct fetch *fetch, struct snapshot **snapshot,

@@ -166,10 +166,11 @@ static void buckets_leave_in_one_order_however_they_fill(void **state) {
 }
 
 static void send_malformed(struct rpc_loop *loop, const char *bytes, size_t size, const char *expected) {
-    rpc_send(rpc_connect(loop, &listening), (struct packet){memcpy(malloc(size + 1), bytes, size), size});
+    rpc_send(rpc_connect(loop, &listening, NULL),
+             (struct packet){memcpy(malloc(size + 1), bytes, size), size});
     struct rpc_event event = rpc_next(loop, clock_ms() + 30000);
     const char *problem = NULL;
-    Wire__Order *order = wire_read_order(event.data, event.size, &problem);
+    Wire__Order *order = wire_read_order(event.data, event.size, &(Wire__Quorum *){NULL}, &problem);
     CHECK(order && order->body_case == WIRE__ORDER__BODY_DISMISSAL &&
           strstr(order->dismissal->text, expected));
     CHECK(rpc_next(loop, clock_ms() + 30000).kind == RPC_CLOSED);

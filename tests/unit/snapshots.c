@@ -130,7 +130,7 @@ static void a_forged_header_is_refused_or_stays_in_bounds(void **state) {
 int main(void) {
     struct address listening;
     CHECK(!address_parse("127.0.0.1:0", &listening, &error) &&
-          !snapshot_server_start(&listening, &server, &error));
+          !snapshot_server_start(&listening, &(struct identity){0}, &server, &error));
     address_format(&listening, address);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_snapshot_is_a_deep_copy_that_arrives_whole),
