@@ -14,7 +14,7 @@ static void write_json(const struct logger *logger, convoy_log_level level, stru
     snprintf(time + length, sizeof time - length, ".%03ldZ", now.tv_nsec / 1000000);
     json_t *message = json_string(line);
     for (char *byte = line; !message && *byte; byte++) /* It quotes something that is not UTF-8. */
-        *byte = *byte & 0x80 ? '?' : *byte;
+        *byte = (char)(*byte & 0x80 ? '?' : *byte);
     json_t *record = json_pack("{s:s, s:s, s:s, s:o}", "time", time, "level", level_names[level], "source",
                                logger->source, "message", message ? message : json_string(line));
     char *text = json_dumps(record, 0);

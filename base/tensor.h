@@ -8,6 +8,10 @@ enum { DTYPE_COUNT = CONVOY_U8 + 1, TENSOR_TEXT_SIZE = 192 };
 size_t dtype_size(convoy_dtype dtype);
 const char *dtype_name(convoy_dtype dtype); /* In lower case; "?" for what is no type. */
 
+static inline bool dtype_fits_f32(convoy_dtype dtype) {
+    return dtype == CONVOY_F32 || dtype == CONVOY_F16 || dtype == CONVOY_BF16;
+}
+
 static inline size_t tensor_bytes(const convoy_tensor *tensor) {
     return tensor->count * dtype_size(tensor->dtype);
 }

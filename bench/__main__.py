@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import failures, lighthouse, pytorch, state, transfers
+from bench import failures, lighthouse, pytorch, slow_links, state, transfers
 from bench.table import HEADING
 from tests.support.cluster import Cluster
 
@@ -26,6 +26,8 @@ BENCHMARKS = {
         lighthouse.torchft_round,
         lighthouse.streams,
         lighthouse.turnover,
+        slow_links.compression,
+        slow_links.diloco,
     )
 }
 

@@ -3,12 +3,13 @@
 Usage: pytorch_loop.py SYSTEM MODEL LOADER_WORKERS PLACE REPLICAS RENDEZVOUS
 """
 
+import importlib
 import itertools
 import json
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -64,27 +65,18 @@ def under_ddp(as_views: bool) -> Iterator[tuple[int, int]]:
 
 
 def under_torchft(with_wrapper: bool) -> Iterator[tuple[int, int]]:
-    torchft: Any = __import__("torchft")
-    distributed: Any = dist
-    store = distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    peer = importlib.import_module("peer")
+    torchft = peer.torchft
 
     def load(state: dict[str, Any]) -> None:
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
 
-    manager = torchft.Manager(
-        # At its default of 60 s, a survivor that waits in Gloo outlasts the others' patience, and they exit.
-        pg=torchft.ProcessGroupGloo(timeout=timedelta(seconds=5)),
-        load_state_dict=load,
-        state_dict=lambda: {"model": model.state_dict(), "optimizer": optimizer.state_dict()},
-        min_replica_size=1,
-        rank=0,
-        world_size=1,
-        store_addr="127.0.0.1",
-        store_port=store.port,
-        lighthouse_addr=f"http://{RENDEZVOUS}",
-        replica_id=f"replica_{PLACE}",
-        hostname="127.0.0.1",
+    def save() -> dict[str, Any]:
+        return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+
+    manager = peer.manager(
+        RENDEZVOUS, f"replica_{PLACE}", save, load, gloo_timeout=float(os.environ.get("GLOO_TIMEOUT", 5))
     )
     wrapped = torchft.DistributedDataParallel(manager, model) if with_wrapper else model
     managed = torchft.Optimizer(manager, optimizer)

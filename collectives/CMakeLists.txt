@@ -3,23 +3,26 @@ add_library(convoy_arithmetic STATIC carried/direct.c reduce.c)
 target_link_libraries(convoy_arithmetic PUBLIC convoy_base)
 
 # One source, built for each instruction set. Fused multiply-adds would round differently between them.
-function(add_kernel name)
-  add_library(${name} OBJECT reduce_floats.c)
+function(add_kernel source variant)
+  set(name ${source}_${variant})
+  add_library(${name} OBJECT ${source}.c)
   target_compile_definitions(${name} PRIVATE KERNEL_NAME=${name})
-  target_compile_options(${name} PRIVATE -O3 -ffp-contract=off ${ARGN})
+  target_compile_options(${name} PRIVATE -O3 -ffp-contract=off -fno-trapping-math ${ARGN})
   target_link_libraries(${name} PRIVATE convoy_base)
   target_sources(convoy_arithmetic PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-add_kernel(reduce_floats_portable -Wno-psabi)
-if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
-  add_kernel(reduce_floats_avx2 -mavx2 -mf16c)
-endif()
+foreach(source reduce_floats host_kernels)
+  add_kernel(${source} portable -Wno-psabi)
+  if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+    add_kernel(${source} avx2 -mavx2 -mf16c)
+  endif()
+endforeach()
 set_source_files_properties(reduce.c PROPERTIES COMPILE_OPTIONS -O3)
 
 add_library(convoy_collectives STATIC backend.c collective.c layer.c module.c
                                       carried/backends.c carried/group.c carried/worker.c
-                                      device/device.c device/staged.c
+                                      compress/layer.c device/device.c device/memory.c device/staged.c
                                       socket/connect.c socket/mesh.c socket/schedule.c socket/transfer.c)
 target_link_libraries(convoy_collectives PUBLIC convoy_arithmetic convoy_transport ${CMAKE_DL_LIBS})
 
@@ -43,7 +46,7 @@ if(CUDAToolkit_FOUND)
     OUTPUT ${image}
     COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -fatbin -arch=all-major --fmad=false --Werror all-warnings
             -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include -o ${image} ${CMAKE_CURRENT_SOURCE_DIR}/device/kernels.cu
-    DEPENDS device/kernels.cu device/kernels.h scalar.h)
+    DEPENDS device/kernels.cu device/kernels.h compress/codec.h outer.h scalar.h)
   add_module(cuda device/cuda.c)
   set_source_files_properties(device/cuda.c PROPERTIES OBJECT_DEPENDS ${image} COMPILE_DEFINITIONS KERNEL_IMAGE="${image}")
   target_link_libraries(convoy-cuda PRIVATE CUDA::cuda_driver)

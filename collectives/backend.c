@@ -22,9 +22,10 @@ convoy_status backend_find(const char *name, const struct backend **backend, str
 
 convoy_status group_open(struct endpoint *endpoint, const struct membership *membership, struct group **group,
                          struct error *error) {
-    if (endpoint->backend->open(endpoint, membership, group, error))
+    if (endpoint->backend->open(endpoint, membership, group, error) ||
+        (!endpoint->backend->on_device && staged_wrap(group, error)))
         return error->status;
-    return endpoint->backend->on_device ? CONVOY_OK : staged_wrap(group, error);
+    return compressor_wrap(group, error);
 }
 
 bool group_must_return(const struct group *group, uint64_t deadline_ms) {

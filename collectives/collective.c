@@ -15,9 +15,14 @@ static bool reduces(unsigned kind) {
 
 const char *signature_describe(const struct signature *signature, char out[SIGNATURE_TEXT_SIZE]) {
     static const char *const reductions[] = {" (sum)", " (mean)", " (min)", " (max)"};
+    static const char *const compressions[] = {"", "bf16", "int8", "fp8"};
     char detail[32] = "";
     if (reduces(signature->kind) && signature->reduction <= CONVOY_MAX)
         TEXT_COPY(detail, reductions[signature->reduction]);
+    if (reduces(signature->kind) && signature->reduction <= CONVOY_MEAN && signature->compression &&
+        signature->compression <= CONVOY_COMPRESS_FP8)
+        text_format(detail, sizeof detail, " (%s, as %s)", signature->reduction ? "mean" : "sum",
+                    compressions[signature->compression]);
     if (signature->kind == CONVOY_BROADCAST)
         text_format(detail, sizeof detail, " from member %u", signature->root);
     if (signature->is_vote)
@@ -60,6 +65,30 @@ static convoy_status check_sizes(convoy_collective_kind kind, const convoy_tenso
         "%s among %u members cannot turn %s into %s; it takes %zu and gives %zu equal blocks of one type",
         kind_name(kind), size, tensor_describe(input, from), tensor_describe(output, to), input_blocks,
         output_blocks);
+}
+
+static convoy_status take_compression(struct collective *collective, const convoy_collective *request,
+                                      struct error *error) {
+    const convoy_tensor *input = request->input, *residual = request->residual;
+    if (!request->compression && !residual)
+        return CONVOY_OK;
+    if (!request->compression || (unsigned)request->compression > CONVOY_COMPRESS_FP8 ||
+        request->kind != CONVOY_ALLREDUCE || request->reduction > CONVOY_MEAN ||
+        !dtype_fits_f32(input->dtype))
+        return fail(error, CONVOY_INVALID,
+                    "only a sum or mean all-reduce of f32, f16 or bf16 can be compressed, and only a "
+                    "compressed one has a residual");
+    if (residual &&
+        (tensor_check(residual, "a residual", error) || device_check(residual, "a residual", error)))
+        return error->status;
+    if (residual &&
+        (residual->dtype != CONVOY_F32 || residual->count != input->count ||
+         residual->memory != input->memory || (on_device(input) && residual->stream != input->stream) ||
+         (uintptr_t)residual->data % sizeof(float)))
+        return fail(error, CONVOY_INVALID, "a residual must be f32[%zu], where its input is", input->count);
+    collective->signature.compression = (uint8_t)request->compression;
+    collective->residual = residual ? residual->data : NULL;
+    return CONVOY_OK;
 }
 
 convoy_status collective_prepare(struct collective *collective, const convoy_collective *request,
@@ -107,5 +136,6 @@ convoy_status collective_prepare(struct collective *collective, const convoy_col
         .output_bytes = writes ? tensor_bytes(output) : 0,
         .weight = 1,
     };
-    return check_overlap(collective, self, error);
+    return take_compression(collective, request, error) ? error->status
+                                                        : check_overlap(collective, self, error);
 }

@@ -29,6 +29,9 @@ struct collective {
     double weight;
     /* For device tensors, two events. The caller has recorded `ready`. */
     void *ready, *finished;
+    /* With error feedback: what is added to the input, and where what is lost this time goes. */
+    const float *residual;
+    float *next_residual;
 
     /* Set by the back end. */
     bool touched;  /* It has begun to write the output. */

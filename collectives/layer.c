@@ -1,5 +1,6 @@
 #include "collectives/layer.h"
 
+#include "collectives/device/device.h"
 #include <stdlib.h>
 
 convoy_status layer_wrap(struct group **group, const struct group_methods *methods, size_t size,
@@ -13,6 +14,11 @@ convoy_status layer_wrap(struct group **group, const struct group_methods *metho
     }
     *layer = (struct layer){{methods, inner->membership, inner->suspects}, inner};
     return CONVOY_OK;
+}
+
+convoy_status layer_abort(struct layer *layer, void *stream, struct error *error) {
+    convoy_status status = group_abort(layer->inner, error);
+    return status || !stream ? status : gpu->drain(stream, error);
 }
 
 void layer_free(struct layer *layer) {

@@ -68,6 +68,19 @@ void reduce(const struct reduction *reduction) {
     fesetmode(&mode);
 }
 
+void host_kernel(enum kernel kernel, const void *work) {
+    femode_t mode;
+    fegetmode(&mode);
+    fesetmode(FE_DFL_MODE);
+#ifdef __x86_64__
+    if (reduce_has_avx2())
+        host_kernels_avx2(kernel, work);
+    else
+#endif
+        host_kernels_portable(kernel, work);
+    fesetmode(&mode);
+}
+
 #ifdef __x86_64__
 bool reduce_has_avx2(void) {
     return __builtin_cpu_supports("avx2"); /* Every processor that has it has F16C too. */

@@ -2,7 +2,7 @@
 #ifndef COLLECTIVES_REDUCE_H
 #define COLLECTIVES_REDUCE_H
 
-#include <convoy/collectives.h>
+#include "collectives/device/kernels.h"
 
 struct reduction {
     convoy_dtype dtype;
@@ -17,7 +17,12 @@ struct reduction {
 /* Picks the best kernel that this processor can run. */
 void reduce(const struct reduction *reduction);
 
-/* The floating-point kernels, which need at least one source. */
+/* The same for the kernels `codec` and `outer`. */
+void host_kernel(enum kernel kernel, const void *work);
+
+void host_kernels_portable(enum kernel kernel, const void *work);
+void host_kernels_avx2(enum kernel kernel, const void *work);
+/* The floating-point reductions, which need at least one source. */
 void reduce_floats_portable(const struct reduction *reduction);
 void reduce_floats_avx2(const struct reduction *reduction);
 bool reduce_has_avx2(void);

@@ -53,7 +53,7 @@ def add_binaries(build: Path, bundle: Path) -> None:
         if not path.name.startswith("libconvoy") and path not in ours:
             output("patchelf", "--set-soname", place.name, place)
             add_licence(path, bundle)
-    add_licence(Path(output("pkg-config", "--variable=libdir", "grpc").strip(), "libgrpc.a"), bundle)
+    add_licence(Path(output("cc", "-print-file-name=libgrpc.a").strip()), bundle)
     (bundle / "lib/libconvoy.so").symlink_to("libconvoy.so.0")
     for module in bundle.glob("lib/libconvoy-*.so"):
         (bundle / "bin" / module.name).symlink_to(f"../lib/{module.name}")

@@ -180,6 +180,7 @@ static void send_start(struct process *process, Wire__Quorum *quorum, void *tag)
     start.quorum = quorum;
     start.tag = tag;
     start.disown = process->replica->disowned;
+    start.refused = tag_equal(process->replica->job->refused, tag_from_wire(tag));
     send_order(process->replica->job->core, process->stream, &(Wire__Order)WIRE_ORDER(START, start, &start));
     process->report->attempts++;
     process->report->healing = process->replica->source != NULL;

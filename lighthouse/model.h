@@ -79,6 +79,7 @@ struct job {
     struct tag newest;
     uint32_t failures; /* Regroups since `failed_at` batches were committed. */
     uint64_t failed_at;
+    struct tag refused; /* The state from which an attempt was last voted down. */
 
     /* When each of these waits began, or 0. */
     uint64_t adopting_since_ms, waiting_since_ms, starting_since_ms, orphaned_since_ms;

@@ -242,7 +242,8 @@ static void try_to_issue(struct torchft *torchft, char reason[TEXT_SIZE]) {
     bool shrink_only = false;
     const struct guest *straggler = NULL;
     FOR_EACH_GUEST(torchft, guest) {
-        guest->chosen = guest->live && guest->call;
+        guest->chosen =
+            guest->live && guest->call; /* NOLINT(clang-analyzer-unix.Malloc): it misreads HASH_DEL */
         straggler = guest->live && !guest->call && !straggler ? guest : straggler;
         asking += guest->chosen;
         previous += guest->chosen && guest->previous;

@@ -99,6 +99,8 @@ static void note_discard(struct job *job) {
     FOR_EACH_REPLICA(job, replica) {
         const Wire__Report *veto = replica->member ? replica_cause(replica, WIRE__CAUSE__CAUSE_VETO) : NULL;
         if (veto || replica->disowned)
+            job->refused = replica->ranks->tag;
+        if (veto || replica->disowned)
             why = veto ? veto->detail : "the states differ";
         else if (!why && replica->member && is_stopped(replica->ranks) &&
                  !holds_result_of(replica->ranks, replica->commits))

@@ -1,6 +1,7 @@
 #include "manager/manager.h"
 
 #include "base/thread.h"
+#include "collectives/device/memory.h"
 #include <errno.h>
 #include <string.h>
 #include <unistd.h>
@@ -58,6 +59,27 @@ void lane_release(struct lane *lane) {
     lane_nudge(lane);
 }
 
+static bool make_room_for_residual(convoy_future *future) {
+    convoy_tensor *room = &future->next_residual;
+    const struct signature *signature = &future->collective.signature;
+    if (room->count < signature->count || on_device(room) != signature->on_device) {
+        memory_free(room, room->data, tensor_bytes(room));
+        *room = (convoy_tensor){.count = signature->count, .memory = signature->on_device, future->stream};
+        room->data = memory_allocate(room, tensor_bytes(room));
+    }
+    room->stream = future->stream;
+    return (future->collective.next_residual = room->data) || !signature->count;
+}
+
+void lane_keep_residuals(const struct lane *lane) {
+    for (size_t i = 0; i < lane->count; i++) {
+        const struct collective *collective = &lane->log[i]->collective;
+        if (collective->residual)
+            memory_copy(&lane->log[i]->next_residual, (float *)collective->residual,
+                        collective->next_residual, collective->signature.count * sizeof(float));
+    }
+}
+
 static void order_after_stream(convoy_future *future) {
     if (!future->ready) {
         future->ready = gpu->event_create();
@@ -79,9 +101,17 @@ convoy_future *lane_append(struct lane *lane, const struct collective *collectiv
         lane->allocated++;
     }
     convoy_future *future = lane->log[lane->count];
-    *future = (convoy_future){lane,          lane->count++,   channel, *collective, .stream = stream,
-                              future->ready, future->finished};
+    *future = (convoy_future){lane,
+                              lane->count++,
+                              channel,
+                              *collective,
+                              .stream = stream,
+                              future->ready,
+                              future->finished,
+                              future->next_residual};
     bool pairwise = collective_is_pairwise(collective), device = collective->signature.on_device;
+    if (collective->residual && !make_room_for_residual(future))
+        manager_fail(lane->manager, CONVOY_SYSTEM, "there is no memory for error feedback");
     if (device)
         order_after_stream(future);
     if (pairwise && ((device && lane->endpoint->backend->on_device) || lane->released < future->index))
@@ -279,6 +309,8 @@ void lane_stop(struct lane *lane) {
             gpu->event_destroy(lane->log[i]->ready);
             gpu->event_destroy(lane->log[i]->finished);
         }
+        memory_free(&lane->log[i]->next_residual, lane->log[i]->next_residual.data,
+                    tensor_bytes(&lane->log[i]->next_residual));
         free(lane->log[i]);
     }
     free(lane->log);

@@ -27,6 +27,7 @@ struct convoy_future {
     bool enqueued, complete;
     uint64_t began_us, ended_us;     /* Only for a trace. */
     void *stream, *ready, *finished; /* For device tensors. The events are kept with the future. */
+    convoy_tensor next_residual;     /* Its buffer is kept too. */
     struct continuation *continuations;
 };
 
@@ -88,6 +89,8 @@ void lane_clear(struct lane *lane);
 convoy_future *lane_append(struct lane *lane, const struct collective *collective, enum channel channel,
                            void *stream);
 void lane_release(struct lane *lane);
+/* Once the step has committed. Call it without the lock. */
+void lane_keep_residuals(const struct lane *lane);
 /* Whether running the log again would give the results that it should. */
 bool lane_can_replay(const struct lane *lane);
 

@@ -21,7 +21,8 @@ static void enter(convoy_manager *manager) {
                                   .rank = manager->config.rank,
                                   .ranks = manager->config.settings.ranks,
                                   .retries = manager->retries,
-                                  .is_leader = core->leads};
+                                  .is_leader = core->leads,
+                                  .was_refused = core->was_refused};
     manager->weight = (double)core->batch_count;
     memset(manager->skipped, 0, core->batch_count * sizeof *manager->skipped);
     manager->trace.entered_us = manager->entered_us = clock_us();
@@ -174,6 +175,10 @@ convoy_status convoy_commit(convoy_manager *manager) {
         manager_unlock(manager); /* The others commit too, whatever has happened to this process since. */
     else
         outcome = manager_return(manager, outcome);
+    if (outcome == CONVOY_OK) {
+        lane_keep_residuals(&manager->across);
+        lane_keep_residuals(&manager->inside);
+    }
     trace_step(manager, outcome);
     return outcome;
 }

@@ -226,6 +226,24 @@ convoy_status convoy_state_hash(convoy_manager *manager, uint64_t *hash) {
                                                      : CONVOY_OK;
 }
 
+convoy_status convoy_fail(convoy_manager *manager, convoy_status error, const char *reason) {
+    if (!manager)
+        return CONVOY_SYSTEM;
+    error = is_error(error) && error <= CONVOY_FAILED ? error : CONVOY_FAILED;
+    manager_lock(manager);
+    manager_fail(manager, error, "%s", reason ? reason : convoy_status_name(error));
+    manager_settle(manager);
+    return manager_return(manager, error);
+}
+
+void convoy_note_progress(convoy_manager *manager) {
+    if (!manager)
+        return;
+    manager_lock(manager);
+    manager->moved_bytes++;
+    manager_unlock(manager);
+}
+
 void convoy_leave(convoy_manager *manager) {
     if (manager)
         atomic_store(&manager->leaving, true);

@@ -31,6 +31,7 @@ static void start_alone(convoy_manager *manager) {
     Wire__Start start = WIRE__START__INIT;
     start.quorum = &quorum;
     start.tag = &tag;
+    start.refused = manager->core.vetoed;
     take_copy(manager, &(Wire__Order)WIRE_ORDER(START, start, &start));
 }
 

@@ -127,6 +127,7 @@ static void commit(struct step_core *core) {
     assert(core->open && core->stage == STAGE_ENTERED);
     core->used_count = deal_commit(&core->ledger, &core->roster, core->used);
     core->contributors = 0;
+    core->was_refused = false;
     for (uint32_t seat = 0; seat < core->roster.count; seat++)
         core->contributors += !core->roster.seats[seat].lost && deal_share_size(&core->roster, seat);
     hold(core,
@@ -181,6 +182,7 @@ static void take_start(struct step_core *core, Wire__Order *order) {
     core->start = start;
     order->start = NULL;
     core->searched_store = false;
+    core->was_refused = start->refused;
     if (start->disown) {
         hold(core, (struct tag){0}, NULL);
         core->disowned = true;

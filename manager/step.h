@@ -47,7 +47,7 @@ struct step_core {
     enum step_stage stage;
     struct roster roster;
     Wire__Start *start; /* Until it is prepared. */
-    bool holds_result, intact, vetoed;
+    bool holds_result, intact, vetoed, was_refused;
 
     /* The attempt that the loop entered last. */
     convoy_status outcome; /* CONVOY_PENDING, CONVOY_OK or CONVOY_DISCARDED. */

@@ -1,8 +1,9 @@
 # cffi reads the public headers, without what only a C compiler understands.
 file(GLOB headers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/include/convoy/*.h)
-list(FILTER headers EXCLUDE REGEX "/(types|convoy)\\.h$")
+list(FILTER headers EXCLUDE REGEX "/(types|collectives|convoy)\\.h$")
 set(declarations "")
-foreach(header ${PROJECT_SOURCE_DIR}/include/convoy/types.h ${headers} ${PROJECT_SOURCE_DIR}/include/convoy/convoy.h)
+set(api ${PROJECT_SOURCE_DIR}/include/convoy)
+foreach(header ${api}/types.h ${api}/collectives.h ${headers} ${api}/convoy.h)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${header})
   file(READ ${header} text)
   string(REGEX REPLACE "#ifdef __cplusplus\n[^\n]*\n#endif|#(ifndef|include|endif|define CONVOY_[A-Z]+_H\n)[^\n]*" ""

@@ -9,7 +9,7 @@ endfunction()
 
 add_unit_test(api)
 add_unit_test(conformance socket)
-target_sources(test-conformance PRIVATE unit/team.c)
+target_sources(test-conformance PRIVATE unit/compression.c unit/team.c)
 add_test(NAME conformance_gloo COMMAND test-conformance gloo)
 set_tests_properties(conformance_gloo PROPERTIES TIMEOUT 300 ENVIRONMENT TSAN_OPTIONS=ignore_noninstrumented_modules=1)
 if(NCCL_LIBRARY)
@@ -48,6 +48,9 @@ add_executable(worker support/faults.c support/worker.c)
 target_link_libraries(worker convoy_training)
 target_link_options(worker PRIVATE LINKER:--wrap=backend_find,--wrap=http_server_start,--wrap=snapshot_fetch
                                    LINKER:--wrap=snapshot_server_publish)
+
+add_executable(diloco-worker support/diloco_worker.c)
+target_link_libraries(diloco-worker convoy_training)
 
 # Any compiler checks the fuzz targets. Linking them takes clang's libFuzzer.
 foreach(name manifest orders requests snapshot)

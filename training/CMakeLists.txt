@@ -1,2 +1,2 @@
-add_library(convoy_training STATIC buckets.c memory.c sampler.c)
+add_library(convoy_training STATIC buckets.c diloco.c sampler.c)
 target_link_libraries(convoy_training PUBLIC convoy_manager)

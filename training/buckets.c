@@ -1,5 +1,5 @@
 #include "base/alloc.h"
-#include "training/memory.h"
+#include "collectives/device/memory.h"
 #include <convoy/convoy.h>
 #include <stdlib.h>
 
@@ -11,6 +11,7 @@ struct bucket {
     size_t offset, bytes;
     size_t size, missing; /* Gradients. */
     const void *input;
+    float *residual;
 };
 
 struct gradient {
@@ -21,6 +22,7 @@ struct gradient {
 
 struct convoy_buckets {
     bool in_place;
+    convoy_compression compression;
     convoy_tensor place; /* Only its memory and stream. */
     struct gradient *gradients;
     size_t gradient_count;
@@ -65,10 +67,23 @@ static void plan(convoy_buckets *buckets, const convoy_tensor *tensors, size_t l
         close_bucket(buckets, &packing[dtype]);
 }
 
+static size_t count_of(const struct bucket *bucket) {
+    return bucket->bytes / dtype_size(bucket->dtype);
+}
+
+static bool add_residuals(convoy_buckets *buckets) {
+    for (struct bucket *bucket = buckets->buckets; bucket < buckets->buckets + buckets->count; bucket++)
+        if (dtype_fits_f32(bucket->dtype) &&
+            !(bucket->residual = memory_allocate(&buckets->place, count_of(bucket) * sizeof(float))))
+            return false;
+    return true;
+}
+
 convoy_status convoy_buckets_create(const convoy_tensor *gradients, size_t count,
                                     const convoy_bucket_options *options, convoy_buckets **created) {
     *created = NULL;
-    if ((count && !gradients) || (options && options->size < sizeof *options))
+    if ((count && !gradients) ||
+        (options && (options->size < sizeof *options || (options->error_feedback && !options->compression))))
         return CONVOY_INVALID;
     for (size_t i = 0, total = 0; i < count; total += gradients[i++].count)
         if ((unsigned)gradients[i].dtype >= DTYPE_COUNT || gradients[i].count > (UINT64_C(1) << 48) - total ||
@@ -81,6 +96,7 @@ convoy_status convoy_buckets_create(const convoy_tensor *gradients, size_t count
     if (!buckets)
         return CONVOY_SYSTEM;
     *buckets = (convoy_buckets){.in_place = options && options->in_place,
+                                .compression = options ? options->compression : CONVOY_COMPRESS_NONE,
                                 .place = count ? *gradients : (convoy_tensor){0},
                                 .gradients = calloc(count + 1, sizeof(struct gradient)),
                                 .gradient_count = count,
@@ -96,7 +112,8 @@ convoy_status convoy_buckets_create(const convoy_tensor *gradients, size_t count
         buckets->packed =
             buckets->in_place ? buckets->means : memory_allocate(&buckets->place, buckets->bytes);
     }
-    if (!buckets->means || !buckets->packed) {
+    if (!buckets->means || !buckets->packed ||
+        (options && options->error_feedback && !add_residuals(buckets))) {
         convoy_buckets_destroy(buckets);
         return CONVOY_SYSTEM;
     }
@@ -108,6 +125,9 @@ convoy_status convoy_buckets_create(const convoy_tensor *gradients, size_t count
 void convoy_buckets_destroy(convoy_buckets *buckets) {
     if (!buckets)
         return;
+    for (size_t i = 0; i < buckets->count; i++)
+        memory_free(&buckets->place, buckets->buckets[i].residual,
+                    count_of(&buckets->buckets[i]) * sizeof(float));
     if (!buckets->in_place)
         memory_free(&buckets->place, buckets->packed, buckets->bytes);
     memory_free(&buckets->place, buckets->means, buckets->bytes);
@@ -154,11 +174,18 @@ static convoy_status issue_full_buckets(convoy_buckets *buckets, convoy_manager 
     convoy_status status = CONVOY_OK;
     while (!status && buckets->issued < buckets->count && !buckets->order[buckets->issued]->missing) {
         const struct bucket *bucket = buckets->order[buckets->issued++];
-        size_t count = bucket->bytes / dtype_size(bucket->dtype);
+        size_t count = count_of(bucket);
         convoy_tensor input = memory_view(&buckets->place, bucket->input, count, bucket->dtype);
         convoy_tensor mean =
             memory_view(&buckets->place, buckets->means + bucket->offset, count, bucket->dtype);
-        status = convoy_allreduce(manager, &input, &mean, CONVOY_MEAN, NULL);
+        convoy_tensor residual = memory_view(&buckets->place, bucket->residual, count, CONVOY_F32);
+        status = convoy_issue(manager,
+                              &(convoy_collective){CONVOY_ALLREDUCE, .input = &input, &mean, CONVOY_MEAN,
+                                                   .compression = dtype_fits_f32(bucket->dtype)
+                                                                      ? buckets->compression
+                                                                      : CONVOY_COMPRESS_NONE,
+                                                   bucket->residual ? &residual : NULL},
+                              NULL);
     }
     return status;
 }

@@ -127,7 +127,8 @@ static const char *expand(Wire__Quorum *quorum, Wire__Quorum *base) {
         for (; dropped < quorum->n_dropped && quorum->dropped[dropped] == old; dropped++)
             old++;
         members[place] = base->members[old];
-        members[place]->idle = members[place]->source = 0;
+        members[place]->idle = false;
+        members[place]->source = 0;
         base->members[old++] = NULL;
     }
     free(quorum->members);

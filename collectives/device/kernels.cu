@@ -1,6 +1,5 @@
 /* Written in the part of CUDA that is also C, so that the tests can run it without a GPU. */
 #include "collectives/device/kernels.h"
-#include "collectives/scalar.h"
 
 #ifdef __CUDACC__
 #define KERNEL(name) extern "C" __global__ void name(const struct name work)
@@ -83,4 +82,14 @@ KERNEL(digest) {
         sum += scramble(word ^ scramble(work.seed + i));
     }
     atomicAdd(&work.sums[THREAD % DIGEST_SUMS], sum);
+}
+
+KERNEL(codec) {
+    FOR_EACH_ITEM(item, work.items)
+        codec_block(&work, work.compression, work.dtype, item);
+}
+
+KERNEL(outer) {
+    FOR_EACH_ITEM(i, work.count)
+        outer_element(&work, i, work.move, work.dtype, work.velocity != NULL);
 }

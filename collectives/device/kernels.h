@@ -2,9 +2,10 @@
 #ifndef COLLECTIVES_DEVICE_KERNELS_H
 #define COLLECTIVES_DEVICE_KERNELS_H
 
-#include <convoy/collectives.h>
+#include "collectives/compress/codec.h"
+#include "collectives/outer.h"
 
-#define KERNELS(X) X(combine) X(digest)
+#define KERNELS(X) X(combine) X(digest) X(codec) X(outer)
 
 #define KERNEL_NUMBER(name) KERNEL_##name,
 enum kernel { KERNELS(KERNEL_NUMBER) KERNEL_COUNT };
@@ -31,11 +32,7 @@ struct digest {
     unsigned long long *sums;
 };
 
-#ifdef __CUDACC__
-__device__
-#endif
-    static inline const uint8_t *
-    combine_source(const struct combine *work, uint32_t place) {
+SCALAR const uint8_t *combine_source(const struct combine *work, uint32_t place) {
     return place == work->own_place ? work->own
                                     : work->others + (place - (place > work->own_place)) * work->stride;
 }

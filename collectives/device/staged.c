@@ -16,7 +16,7 @@ struct parcel {
     struct collective *original, part;
     uint8_t *copy;
     bool submitted;
-    struct parcel *prev, *next;
+    struct parcel *next;
 };
 
 struct staged {
@@ -40,7 +40,7 @@ static void staged_submit(struct group *group, struct collective *collective) {
         group->out_of_memory |= !parcel;
         if (parcel) {
             parcel->original = collective;
-            DL_APPEND(staged->parcels, parcel);
+            LL_APPEND(staged->parcels, parcel);
         }
     } else {
         uint32_t size = group->membership.size;
@@ -135,7 +135,7 @@ static convoy_status post(struct staged *staged, struct parcel *parcel, struct e
 }
 
 static void drop(struct staged *staged, struct parcel *parcel) {
-    DL_DELETE(staged->parcels, parcel);
+    LL_DELETE(staged->parcels, parcel);
     free(parcel->copy);
     free(parcel);
 }
@@ -178,8 +178,7 @@ static convoy_status staged_advance(struct group *group, uint64_t deadline_ms, s
 
 static convoy_status staged_abort(struct group *group, struct error *error) {
     struct staged *staged = (struct staged *)group;
-    convoy_status status = group_abort(staged->layer.inner, error);
-    return status || !staged->stream ? status : gpu->drain(staged->stream, error);
+    return layer_abort(&staged->layer, staged->stream, error);
 }
 
 static void staged_close(struct group *group) {

@@ -4,6 +4,7 @@
 #include "collectives/carried/direct.h"
 #include "collectives/module.h"
 #include "collectives/nccl/communicator.h"
+#include <assert.h>
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -129,6 +130,7 @@ static convoy_status run(struct carriage *carriage, const struct collective *col
 
 static convoy_status start(struct carriage *carriage, const struct collective *list, const double *weights,
                            struct error *error) {
+    assert(list);
     for (const struct collective *each = list; each; each = each->next, carriage->outstanding++)
         carriage->gpu->await(each->ready, carriage->stream);
     if (run(carriage, list, weights, error))

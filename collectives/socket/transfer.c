@@ -225,7 +225,7 @@ static void wait_for_sockets(struct mesh *mesh, uint64_t deadline_ms) {
         mesh->polls[i] = (struct pollfd){events ? link->socket : -1, .events = events};
     }
     bool ready = false;
-    for (uint64_t end = clock_us() + SPIN_US; !ready && clock_us() < end;) {
+    for (uint64_t end = deadline_ms ? clock_us() + SPIN_US : 0; !ready && clock_us() < end;) {
         sched_yield();
         ready = mesh_poll(mesh, size, 0);
     }

@@ -6,7 +6,7 @@
 #ifndef CONVOY_BUCKETS_H
 #define CONVOY_BUCKETS_H
 
-#include <convoy/types.h>
+#include <convoy/collectives.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -20,6 +20,8 @@ typedef struct convoy_bucket_options {
     /* Reduce where the means are. Sum your gradients there too, and no second copy of them is needed, but the
      * loss of a replica may then discard the step. */
     bool in_place;
+    convoy_compression compression; /* Of the gradients that are f32, f16 or bf16. */
+    bool error_feedback;            /* It takes two more f32 copies of them. */
 } convoy_bucket_options;
 
 /* The gradients give counts and types, and need no data. They are all in one memory, where the means are too;

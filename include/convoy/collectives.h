@@ -79,13 +79,26 @@ typedef enum convoy_scope {
     CONVOY_INSIDE_REPLICA,
 } convoy_scope;
 
+/* For a sum or mean of f32, f16 or bf16. It is added up in f32, and NaN and infinity come through as such. */
+typedef enum convoy_compression {
+    CONVOY_COMPRESS_NONE = 0,
+    CONVOY_COMPRESS_BF16,
+    /* A byte for each element, and a scale for each 128. */
+    CONVOY_COMPRESS_INT8,
+    CONVOY_COMPRESS_FP8, /* E4M3: coarser, but it keeps small values beside large ones. */
+} convoy_compression;
+
 typedef struct convoy_collective {
     convoy_collective_kind kind;
     convoy_scope scope;
     const convoy_tensor *input;  /* NULL for a receive. A broadcast reads it on the root only. */
     const convoy_tensor *output; /* NULL for a send. */
     convoy_reduction reduction;
-    uint32_t peer; /* The root of a broadcast, or the other side of a send or receive. */
+    uint32_t peer;                  /* The root of a broadcast, or the other side of a send or receive. */
+    convoy_compression compression; /* Of an all-reduce. Every member must give the same. */
+    /* For error feedback, or NULL: f32 like the input, and zero at first. It is added to the input, and a
+     * commit replaces it with what compression has lost. A discarded step leaves it as it was. */
+    const convoy_tensor *residual;
 } convoy_collective;
 
 /* The general form of the calls above, and the way to reach the ranks inside a replica. */

@@ -9,6 +9,7 @@
 #include <convoy/buckets.h>
 #include <convoy/collectives.h>
 #include <convoy/data.h>
+#include <convoy/diloco.h>
 #include <convoy/state.h>
 #include <convoy/types.h>
 
@@ -83,9 +84,11 @@ typedef struct convoy_step {
     uint32_t member_count;
     uint32_t rank; /* This process's place in its replica. */
     uint32_t ranks;
-    uint32_t retries;     /* Steps discarded here since the last commit. */
-    uint32_t is_leader;   /* 1 on the replica that was dealt the step's first batch. */
-    uint32_t reserved[8]; /* Room to grow without a new ABI. */
+    uint32_t retries;   /* Steps discarded here since the last commit. */
+    uint32_t is_leader; /* 1 on the replica that was dealt the step's first batch. */
+    uint32_t
+        was_refused; /* 1 if an earlier attempt at this step was voted down, by a veto or by the audit. */
+    uint32_t reserved[7]; /* Room to grow without a new ABI. */
 } convoy_step;
 
 /* Begins a step. In a healthy job it returns at once; otherwise it blocks until there is a quorum and
@@ -117,6 +120,13 @@ size_t convoy_look_ahead(convoy_manager *manager, uint64_t *batches, size_t capa
 
 /* Makes every replica discard this step. Call it before convoy_commit, or from a continuation. */
 convoy_status convoy_veto(convoy_manager *manager, const char *reason);
+
+/* Says that a long step is getting on, so that the stall timeout starts anew for those who wait for it. */
+void convoy_note_progress(convoy_manager *manager);
+
+/* Ends the loop with this error, unless it has ended, and returns the manager's error. The others see a
+ * crash. Not from a continuation. */
+convoy_status convoy_fail(convoy_manager *manager, convoy_status error, const char *reason);
 
 /* Asks to leave once the current step has committed, so that nothing is lost: convoy_next_step then
  * returns CONVOY_LEFT on every rank of the replica. Safe in a signal handler and on any thread. */

@@ -25,8 +25,8 @@ static inline int is_marked(uint64_t address) {
 }
 
 static inline void *unmarked(uint64_t address) {
-    return (void *)(is_marked(address) ? address ^ DEVICE_MARK
-                                       : address); /* NOLINT(performance-no-int-to-ptr) */
+    address ^= is_marked(address) ? DEVICE_MARK : 0;
+    return (void *)address; /* NOLINT(performance-no-int-to-ptr) */
 }
 
 static inline void *device_memory(const void *pointer) {

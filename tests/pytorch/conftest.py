@@ -30,7 +30,10 @@ def replicas(lighthouse):
 
     def run(count, train):
         common = dict(
-            lighthouse=lighthouse.address, job=f"job-{next(_jobs)}", token=environment()["CONVOY_TOKEN"]
+            lighthouse=lighthouse.address,
+            job=f"job-{next(_jobs)}",
+            token=environment()["CONVOY_TOKEN"],
+            timeout_ms=61_000,
         )
         with ThreadPoolExecutor(count) as pool:
             futures = [

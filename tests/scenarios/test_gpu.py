@@ -83,7 +83,7 @@ def test_an_abort_that_never_returns_ends_that_replica_and_no_other(gpus):
 
 def test_the_audit_finds_a_flipped_bit_on_the_gpu(gpus):
     a, b, c = gpus.start("a", "b flip_at=10", "c")
-    a.await_log("states differ")
+    b.await_log("the state of b differs")
     b.await_(lambda: b.commits[-1]["heals"] > b.commits[0]["heals"], "a heal")
     step = b.await_commit()["step"]
     a.await_commit(step)

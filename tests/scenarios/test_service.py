@@ -75,6 +75,7 @@ def test_a_trace_shows_the_steps_and_outlasts_a_kill(cluster):
     a, b = cluster.start("a", name, trace_dir=folder)
     b.await_commit(3)
     b.kill()
+    a.await_commit(contributors=1)
     cluster.finish(a)
     cut, whole = (path.read_text() for path in sorted(folder.iterdir()))
     assert json.loads(cut + "]")[0]["args"]["name"] == f"{name}, rank 0"

@@ -72,6 +72,11 @@ class Network:
         for host in other_side:
             self._filter(host, one_side)
 
+    def limit(self, host: str, megabits: int) -> None:
+        """Of what the host sends."""
+        shape = f"tbf rate {megabits}mbit burst {max(megabits // 8, 16)}kb latency 20ms"
+        _run(*self.enter(host), "tc", "qdisc", "replace", "dev", "eth0", "root", *shape.split())
+
     def mend(self) -> None:
         for host in self._keepers:
             self._filter(host, [])

@@ -5,8 +5,8 @@
 #include "base/clock.h"
 #include "base/hash.h"
 #include "base/secret.h"
+#include "collectives/device/memory.h"
 #include "tests/support/faults.h"
-#include "training/memory.h"
 #include <convoy/convoy.h>
 #include <inttypes.h>
 #include <math.h>
@@ -256,7 +256,7 @@ static void update(void) {
     for (size_t i = 0; i < settings.ballast; i += 4096)
         ballast[i] = (uint8_t)model.digest;
     /* Only a part, so that what a heal brought must last. */
-    size_t at = (size_t)model.applied * 4096 % settings.ballast;
+    size_t at = (size_t)model.applied * 4096 % MAX(settings.ballast, 1);
     memory_copy(&place, (uint8_t *)placed_ballast + at, ballast + at, 1);
     if (settings.adam && !moments)
         moments = calloc(settings.gradient, sizeof *moments);

@@ -1,5 +1,4 @@
 /* Holds a back end to the contract of collectives/backend.h. Usage: test-conformance BACKEND [cuda] */
-#include "base/hash.h"
 #include "collectives/reduce.h"
 #include "collectives/scalar.h"
 #include "tests/unit/team.h"
@@ -79,19 +78,14 @@ static double tolerance_of(const struct trial *trial) {
 
 static void check_output(struct member *member, const struct trial *trial, const void *output,
                          const void *expected, size_t bytes) {
-    struct team *team = member->team;
     double tolerance = tolerance_of(trial);
     CHECK(tolerance > 0 || !memcmp(output, expected, bytes));
     for (size_t i = 0; tolerance > 0 && i < trial->block; i++)
         CHECK(fabs(trial->dtype == CONVOY_F64 ? ((const double *)output)[i] - ((const double *)expected)[i]
                                               : float_at(output, trial->dtype, i) -
                                                     float_at(expected, trial->dtype, i)) <= tolerance);
-    if (tolerance == 0 || trial->kind != CONVOY_ALLREDUCE)
-        return;
-    team->hashes[member->self] = hash_bytes(output, bytes, 0);
-    pthread_barrier_wait(&team->barrier);
-    CHECK(team->hashes[member->self] == team->hashes[0]);
-    pthread_barrier_wait(&team->barrier);
+    if (tolerance > 0 && trial->kind == CONVOY_ALLREDUCE)
+        check_same_everywhere(member, output, bytes);
 }
 
 static void run_trial(struct member *member, const struct trial *trial) {
@@ -258,12 +252,25 @@ static void a_member_without_the_secret_cannot_connect(void **state) {
     run_team(2, 300, bring_the_wrong_secret);
 }
 
+static void compress_trials(struct member *member) {
+    CHECK(!join(member, 1));
+    for (uint64_t seed = 0; seed < 36; seed++)
+        compression_trial(member, seed);
+}
+
+static void compressed_sums_are_close_and_the_same_on_every_member(void **state) {
+    (void)state;
+    for (uint32_t size = 1; size <= 3; size++)
+        run_team(size, PATIENCE_MS, compress_trials);
+}
+
 int main(int count, char **arguments) {
     CHECK(count == 2 || (count == 3 && !strcmp(arguments[2], "cuda")));
     team_backend = arguments[1];
     team_memory = count == 3 ? CONVOY_CUDA : CONVOY_HOST;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_collective_gives_the_expected_bits),
+        cmocka_unit_test(compressed_sums_are_close_and_the_same_on_every_member),
         cmocka_unit_test(sends_and_receives_run_together_and_in_order),
         cmocka_unit_test(different_collectives_are_found_and_named),
         cmocka_unit_test(an_abort_frees_the_buffers_and_the_endpoint_serves_again),

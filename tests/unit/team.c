@@ -1,6 +1,7 @@
 #include "tests/unit/team.h"
 
-#include "training/memory.h"
+#include "base/hash.h"
+#include "collectives/device/memory.h"
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -116,4 +117,12 @@ convoy_status perform(struct member *member, convoy_collective request, double w
     collective.weight = weight;
     group_submit(member->group, &collective);
     return finish(member, &collective);
+}
+
+void check_same_everywhere(struct member *member, const void *bytes, size_t size) {
+    struct team *team = member->team;
+    team->hashes[member->self] = hash_bytes(bytes, size, 0);
+    pthread_barrier_wait(&team->barrier);
+    CHECK(team->hashes[member->self] == team->hashes[0]);
+    pthread_barrier_wait(&team->barrier);
 }

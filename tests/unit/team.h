@@ -46,5 +46,9 @@ struct collective prepare(struct member *member, convoy_collective request);
 /* Waits until it is done, or aborts the group. */
 convoy_status finish(struct member *member, struct collective *collective);
 convoy_status perform(struct member *member, convoy_collective request, double weight);
+void check_same_everywhere(struct member *member, const void *bytes, size_t size);
+
+/* compression.c */
+void compression_trial(struct member *member, uint64_t seed);
 
 #endif

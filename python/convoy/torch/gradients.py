@@ -43,17 +43,16 @@ class Gradients:
         self,
         manager: Manager,
         parameters: dict[str, Tensor],
-        in_place: bool,
-        bucket_bytes: int,
+        options: dict[str, Any],
         overlap: bool,
     ) -> None:
-        self._manager, self._in_place = manager, in_place
+        self._manager, self._in_place = manager, options["in_place"]
         self._names, self._parameters = list(parameters), list(parameters.values())
         self._any_sharded = any(map(tensors.is_sharded, self._parameters))
         parts = [tensors.local(parameter) for parameter in self._parameters]
         device = tensors.device_of(parameters)
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None  # The buckets'.
-        self._buckets = self._create(parts, bucket_bytes)
+        self._buckets = self._create(parts, options)
         self._means = [self._mean_of(index, part) for index, part in enumerate(parts)]
         self._strides = [tensors.local(mean).stride() for mean in self._means]
         self._can_overlap = overlap and not self._any_sharded and lib.convoy_buckets_count(self._buckets) > 1
@@ -65,7 +64,7 @@ class Gradients:
         # next. Freed all at once they go back to the system, and faulting them in again is slow.
         self._stale: dict[int, tuple[Tensor | None, int]] = {}
 
-    def _create(self, parts: Sequence[Tensor], bucket_bytes: int) -> Any:
+    def _create(self, parts: Sequence[Tensor], options: dict[str, Any]) -> Any:
         for name, part in zip(self._names, parts, strict=True):
             tensors.require_plain(part, name)
             if part.dtype not in tensors.DTYPES:
@@ -73,11 +72,9 @@ class Gradients:
                     f"the parameter {name} is {part.dtype}, whose gradients Convoy cannot average"
                 )
         shapes = ffi.new("convoy_tensor[]", tensors.flat_views(parts))
-        options = ffi.new(
-            "convoy_bucket_options *", (ffi.sizeof("convoy_bucket_options"), bucket_bytes, self._in_place)
-        )
+        native = ffi.new("convoy_bucket_options *", {"size": ffi.sizeof("convoy_bucket_options"), **options})
         slot = ffi.new("convoy_buckets **")
-        if lib.convoy_buckets_create(shapes, len(parts), options, slot):
+        if lib.convoy_buckets_create(shapes, len(parts), native, slot):
             raise MemoryError(
                 "there is no memory for the means of the gradients, or Convoy cannot use the GPU"
             )

@@ -160,6 +160,8 @@ class Step:
         target: Tensor | None,
         reduction: Reduction = "sum",
         peer: int = 0,
+        compression: tensors.Compression = None,
+        residual: Tensor | None = None,
     ) -> Future:
         handle = self._handle()
         if self._gradients.any_sent:
@@ -171,21 +173,34 @@ class Step:
             raise ValueError(f"there is no reduction {reduction!r}; there are {', '.join(_REDUCTIONS)}")
         if reduction == "mean":
             self._settle_weight()
-        views = [ffi.NULL if tensor is None else tensors.view(tensor) for tensor in (source, target)]
+        *views, kept = [
+            ffi.NULL if tensor is None else tensors.view(tensor) for tensor in (source, target, residual)
+        ]
+        code = tensors.compressing(compression, residual is not None)["compression"]
         request = ffi.new(
-            "convoy_collective *", (kind, lib.CONVOY_ACROSS_REPLICAS, *views, _REDUCTIONS[reduction], peer)
+            "convoy_collective *",
+            (kind, lib.CONVOY_ACROSS_REPLICAS, *views, _REDUCTIONS[reduction], peer, code, kept),
         )
         slot = ffi.new("convoy_future **")
-        self._manager.in_flight += [source, target]
+        self._manager.in_flight += [source, target, residual]
         self._manager.check(lib.convoy_issue(handle, request, slot))
         self._futures.append(Future(self._manager, slot[0]))
         return self._futures[-1]
 
     # The plain collectives, across replicas. They behave as in the C header convoy/collectives.h.
 
-    def allreduce(self, tensor: Tensor, reduction: Reduction = "mean", out: Tensor | None = None) -> Future:
+    def allreduce(
+        self,
+        tensor: Tensor,
+        reduction: Reduction = "mean",
+        out: Tensor | None = None,
+        compression: tensors.Compression = None,
+        residual: Tensor | None = None,
+    ) -> Future:
         """Without `out` it works in place, and the loss of a replica may then discard the step."""
-        return self._issue(lib.CONVOY_ALLREDUCE, tensor, tensor if out is None else out, reduction)
+        return self._issue(
+            lib.CONVOY_ALLREDUCE, tensor, tensor if out is None else out, reduction, 0, compression, residual
+        )
 
     def broadcast(self, tensor: Tensor, root: int) -> Future:
         return self._issue(lib.CONVOY_BROADCAST, tensor, tensor, peer=root)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -20,6 +20,23 @@ DTYPES: dict[torch.dtype, int] = {
 }
 _TORCH_DTYPES = {number: dtype for dtype, number in DTYPES.items()}
 CPU = torch.device("cpu")
+
+Compression = Literal["bf16", "int8", "fp8"] | None
+_COMPRESSIONS = {
+    None: 0,
+    "bf16": lib.CONVOY_COMPRESS_BF16,
+    "int8": lib.CONVOY_COMPRESS_INT8,
+    "fp8": lib.CONVOY_COMPRESS_FP8,
+}
+
+
+def compressing(compression: Compression, error_feedback: bool) -> dict[str, int]:
+    """The library's options of these names."""
+    if compression not in _COMPRESSIONS:
+        raise ValueError(f"there is no compression {compression!r}; there are 'bf16', 'int8' and 'fp8'")
+    if error_feedback and not compression:
+        raise ValueError("error feedback needs compression")
+    return {"compression": _COMPRESSIONS[compression], "error_feedback": error_feedback}
 
 
 def is_sharded(tensor: Tensor) -> bool:

@@ -1,6 +1,6 @@
 /* Buffers that are where a user's tensor is: in its memory, and on its stream. */
-#ifndef TRAINING_MEMORY_H
-#define TRAINING_MEMORY_H
+#ifndef COLLECTIVES_DEVICE_MEMORY_H
+#define COLLECTIVES_DEVICE_MEMORY_H
 
 #include "collectives/device/device.h"
 

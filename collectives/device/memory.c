@@ -1,4 +1,4 @@
-#include "training/memory.h"
+#include "collectives/device/memory.h"
 
 #include "base/alloc.h"
 #include <string.h>
