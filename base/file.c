@@ -1,5 +1,6 @@
 #include "base/file.h"
 
+#include "base/alloc.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
@@ -49,4 +50,28 @@ int file_open(int folder, const char *name, size_t *size) {
     }
     *size = (size_t)about.st_size;
     return file;
+}
+
+char *file_read_all(const char *path, size_t limit, size_t *size) {
+    int file = open(path, O_RDONLY | O_CLOEXEC);
+    struct stat about;
+    char *text = NULL;
+    size_t capacity = *size = 0;
+    ssize_t count = file < 0 || fstat(file, &about) ? -1 : 1;
+    for (; count > 0; *size += (size_t)MAX(count, 0)) {
+        bool fits = MAX(*size, (size_t)about.st_size) <= limit;
+        errno = EFBIG;
+        count = fits && array_reserve(&text, &capacity, *size + MIB, 1)
+                    ? TEMP_FAILURE_RETRY(read(file, text + *size, MIB - 1))
+                    : -1;
+    }
+    int cause = errno;
+    if (file >= 0)
+        close(file);
+    if (count == 0)
+        text[*size] = '\0';
+    else
+        free(text);
+    errno = cause;
+    return count == 0 ? text : NULL;
 }

@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import failures, lighthouse, pytorch, slow_links, state, transfers
+from bench import failures, lighthouse, lowering, pytorch, slow_links, state, transfers
 from bench.table import HEADING
 from tests.support.cluster import Cluster
 
@@ -28,6 +28,7 @@ BENCHMARKS = {
         lighthouse.turnover,
         slow_links.compression,
         slow_links.diloco,
+        lowering.lowering,
     )
 }
 

@@ -1,7 +1,7 @@
-/* `convoy checkpoint list | verify | show`. */
+/* `convoy checkpoint list | verify | show | export`. */
 #include "cli/cli.h"
 
-#include "checkpoint/store.h"
+#include "checkpoint/export.h"
 #include <getopt.h>
 #include <libgen.h>
 #include <stdlib.h>
@@ -152,6 +152,24 @@ static int go_through(const struct selection *selection, enum depth depth, bool 
     return depth != DEPTH_MANIFEST && (!whole || (depth == DEPTH_DATA && damaged));
 }
 
+static int export_newest(const char *folder, const char *path) {
+    struct selection selection;
+    struct error error;
+    if (select_checkpoints(folder, &selection, &error))
+        return report_error(&error);
+    const struct checkpoint *newest = selection.list.items, *end = newest + selection.list.count;
+    while (newest < end && newest->partial)
+        newest++;
+    size_t tensors = 0;
+    convoy_status status =
+        newest < end ? checkpoint_export(selection.store, newest, path, &tensors, &error)
+                     : fail(&error, CONVOY_INVALID, "there is no whole checkpoint in %s", selection.store);
+    if (!status)
+        printf("Wrote %zu tensors of %s.\n", tensors, newest->name);
+    free(selection.list.items);
+    return status ? report_error(&error) : EXIT_SUCCESS;
+}
+
 static int run(int count, char **arguments) {
     static const struct option options[] = {
         {"json", no_argument, NULL, 'j'}, {"help", no_argument, NULL, 'h'}, {0}};
@@ -160,13 +178,16 @@ static int run(int count, char **arguments) {
     bool json = false;
     while (next_option(count, arguments, options, false) != -1)
         json = true;
+    if (optind + 3 == count && !strcmp(arguments[optind], "export"))
+        return export_newest(arguments[optind + 1], arguments[optind + 2]);
     size_t depth = 0;
     while (optind < count && depth < LENGTH(verbs) && strcmp(arguments[optind], verbs[depth]) != 0)
         depth++;
     const char *path =
         optind + 1 < count ? arguments[optind + 1] : environment_or("CONVOY_CHECKPOINT_DIR", NULL);
     if (optind == count || depth == LENGTH(verbs) || optind + 2 < count || !path)
-        return usage_error("checkpoint takes list, verify or show, and a folder");
+        return usage_error(
+            "checkpoint takes list, verify or show, and a folder; or export, a folder and a file");
     struct stat about;
     if (depth == DEPTH_TENSORS && !stat(path, &about) && !S_ISDIR(about.st_mode))
         return show_file(path, json);
@@ -180,10 +201,12 @@ static int run(int count, char **arguments) {
 }
 
 const struct command checkpoint_command = {
-    "checkpoint", "List, verify or show durable checkpoints",
-    "Usage: convoy checkpoint list | verify | show [--json] [FOLDER]\n\n"
+    "checkpoint", "List, verify, show or export durable checkpoints",
+    "Usage: convoy checkpoint list | verify | show [--json] [FOLDER]\n"
+    "       convoy checkpoint export FOLDER FILE\n\n"
     "FOLDER is a job's checkpoint folder (CONVOY_CHECKPOINT_DIR), or one checkpoint in it.\n\n"
     "  list    The checkpoints, newest first, by their manifests\n"
     "  verify  Read every byte. Fails if any checkpoint is damaged, or if there is none.\n"
-    "  show    The tensors of the newest checkpoint, or of any safetensors file\n",
+    "  show    The tensors of the newest checkpoint, or of any safetensors file\n"
+    "  export  Join the ranks' shards of the newest into one new safetensors file\n",
     run};

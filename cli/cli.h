@@ -16,7 +16,7 @@ struct command {
 };
 
 extern const struct command lighthouse_command, run_command, status_command, drain_command, kill_command,
-    checkpoint_command;
+    checkpoint_command, schedule_command;
 
 /* These print to standard error, and return the exit status. */
 int usage_error(const char *format, ...) PRINTF_LIKE(1);

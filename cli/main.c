@@ -7,8 +7,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const struct command *const commands[] = {&run_command,   &lighthouse_command, &status_command,
-                                                 &drain_command, &kill_command,       &checkpoint_command};
+static const struct command *const commands[] = {&run_command,     &lighthouse_command, &status_command,
+                                                 &drain_command,   &kill_command,       &checkpoint_command,
+                                                 &schedule_command};
 static const struct command *current;
 
 static int hint_at_help(void) {

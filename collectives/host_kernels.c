@@ -27,8 +27,10 @@ SCALAR void run_type(enum kernel kernel, const void *work, convoy_dtype dtype) {
         run_outer(*outer, OUTER_UPDATE, dtype, true);
     else if (outer->move == OUTER_UPDATE)
         run_outer(*outer, OUTER_UPDATE, dtype, false);
+    else if (outer->move == OUTER_RESET)
+        run_outer(*outer, OUTER_RESET, dtype, false);
     else
-        run_outer(*outer, outer->move, dtype, false);
+        run_outer(*outer, OUTER_ADOPT, dtype, false);
 }
 
 void KERNEL_NAME(enum kernel kernel, const void *work) {

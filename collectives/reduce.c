@@ -1,6 +1,7 @@
 #include "collectives/reduce.h"
 
 #include "base/alloc.h"
+#include "base/bounds.h"
 #include "base/tensor.h"
 #include "collectives/scalar.h"
 #include <fenv.h>
@@ -68,7 +69,19 @@ void reduce(const struct reduction *reduction) {
     fesetmode(&mode);
 }
 
+static void combine(const struct combine *work) {
+    const void *sources[MAX_REPLICAS];
+    for (uint32_t place = 0; place < work->sources; place++)
+        sources[place] = combine_source(work, place);
+    reduce(&(struct reduction){work->dtype, work->operation, work->divisor, sources, work->sources,
+                               work->output, work->count});
+}
+
 void host_kernel(enum kernel kernel, const void *work) {
+    if (kernel == KERNEL_combine) {
+        combine(work);
+        return;
+    }
     femode_t mode;
     fegetmode(&mode);
     fesetmode(FE_DFL_MODE);

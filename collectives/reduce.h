@@ -17,7 +17,7 @@ struct reduction {
 /* Picks the best kernel that this processor can run. */
 void reduce(const struct reduction *reduction);
 
-/* The same for the kernels `codec` and `outer`. */
+/* The same for the kernels `combine`, `codec` and `outer`. */
 void host_kernel(enum kernel kernel, const void *work);
 
 void host_kernels_portable(enum kernel kernel, const void *work);

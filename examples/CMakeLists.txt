@@ -1,6 +1,12 @@
-add_executable(train-fashion fashion/dataset.c fashion/mlp.c fashion/train.c)
-target_compile_options(train-fashion PRIVATE -O3 -ffp-contract=off)
-target_link_libraries(train-fashion PRIVATE Convoy::convoy PkgConfig::openblas m)
+add_library(fashion STATIC fashion/dataset.c fashion/mlp.c)
+target_compile_options(fashion PUBLIC -O3 -ffp-contract=off)
+target_link_libraries(fashion PUBLIC Convoy::convoy PkgConfig::openblas m)
+
+add_executable(train-fashion fashion/train.c)
+target_link_libraries(train-fashion PRIVATE fashion)
+
+add_executable(train-pipelined fashion/train_pipelined.c)
+target_link_libraries(train-pipelined PRIVATE fashion)
 
 add_executable(minimal minimal.c)
 target_link_libraries(minimal PRIVATE Convoy::convoy)

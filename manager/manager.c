@@ -244,6 +244,11 @@ void convoy_note_progress(convoy_manager *manager) {
     manager_unlock(manager);
 }
 
+void convoy_get_rank(const convoy_manager *manager, uint32_t *rank, uint32_t *ranks) {
+    *ranks = manager ? MAX(manager->config.settings.ranks, 1) : 1;
+    *rank = manager ? MIN(manager->config.rank, *ranks - 1) : 0;
+}
+
 void convoy_leave(convoy_manager *manager) {
     if (manager)
         atomic_store(&manager->leaving, true);

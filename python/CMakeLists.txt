@@ -1,9 +1,7 @@
 # cffi reads the public headers, without what only a C compiler understands.
-file(GLOB headers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/include/convoy/*.h)
-list(FILTER headers EXCLUDE REGEX "/(types|collectives|convoy)\\.h$")
 set(declarations "")
-set(api ${PROJECT_SOURCE_DIR}/include/convoy)
-foreach(header ${api}/types.h ${api}/collectives.h ${headers} ${api}/convoy.h)
+foreach(name types collectives buckets data diloco graph schedule shards pipeline state convoy)
+  set(header ${PROJECT_SOURCE_DIR}/include/convoy/${name}.h)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${header})
   file(READ ${header} text)
   string(REGEX REPLACE "#ifdef __cplusplus\n[^\n]*\n#endif|#(ifndef|include|endif|define CONVOY_[A-Z]+_H\n)[^\n]*" ""

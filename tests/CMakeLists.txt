@@ -22,6 +22,7 @@ if(NCCL_LIBRARY)
 endif()
 add_unit_test(kernels)
 add_unit_test(sampler)
+add_unit_test(shards)
 add_unit_test(snapshots)
 
 add_library(simulator OBJECT sim/engine.c sim/main.c sim/network.c sim/process.c sim/promises.c sim/store.c)
@@ -49,8 +50,10 @@ target_link_libraries(worker convoy_training)
 target_link_options(worker PRIVATE LINKER:--wrap=backend_find,--wrap=http_server_start,--wrap=snapshot_fetch
                                    LINKER:--wrap=snapshot_server_publish)
 
-add_executable(diloco-worker support/diloco_worker.c)
-target_link_libraries(diloco-worker convoy_training)
+foreach(name diloco pipeline)
+  add_executable(${name}-worker support/${name}_worker.c)
+  target_link_libraries(${name}-worker convoy_training)
+endforeach()
 
 # Any compiler checks the fuzz targets. Linking them takes clang's libFuzzer.
 foreach(name manifest orders requests snapshot)

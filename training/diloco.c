@@ -1,6 +1,5 @@
 #include "base/alloc.h"
 #include "collectives/device/memory.h"
-#include "collectives/reduce.h"
 #include "training/refuse.h"
 #include <convoy/convoy.h>
 #include <math.h>
@@ -181,10 +180,7 @@ static void move(const convoy_diloco *diloco, enum outer_move kind, size_t first
                              diloco->global + from,
                              change ? change + (from - first) : NULL,
                              diloco->velocity ? diloco->velocity + from : NULL};
-        if (on_device(&diloco->place))
-            gpu->launch(KERNEL_outer, &work, work.count, diloco->place.stream);
-        else
-            host_kernel(KERNEL_outer, &work);
+        memory_run(&diloco->place, KERNEL_outer, &work, work.count);
     }
 }
 

@@ -3,11 +3,9 @@
 #include "base/alloc.h"
 #include "base/file.h"
 #include <errno.h>
-#include <fcntl.h>
 #include <openssl/err.h>
 #include <openssl/pem.h>
 #include <string.h>
-#include <unistd.h>
 
 enum { FILE_LIMIT = 4 * MIB, VALID_SECONDS = 365 * 24 * 3600 };
 
@@ -22,14 +20,13 @@ static char *take_text(BIO *memory) {
 
 static convoy_status read_file(const char *path, BIO **content, struct error *error) {
     size_t size = 0;
-    int file = file_open(AT_FDCWD, path, &size);
-    if (file < 0)
+    char *bytes = file_read_all(path, FILE_LIMIT, &size);
+    if (!bytes)
         return fail(error, CONVOY_INVALID, "cannot read %s: %s", path, strerror(errno));
-    *content = size <= FILE_LIMIT ? BIO_new_fd(file, BIO_CLOSE) : NULL;
-    if (*content)
-        return CONVOY_OK;
-    close(file);
-    return fail(error, CONVOY_INVALID, "%s is larger than 4 MiB, which no certificate or key is", path);
+    *content = BIO_new(BIO_s_mem());
+    BIO_write(*content, bytes, (int)size);
+    free(bytes);
+    return CONVOY_OK;
 }
 
 /* Files are read by one library and written anew for the others, so all agree on what is in them. */

@@ -1,6 +1,7 @@
 #include "collectives/device/memory.h"
 
 #include "base/alloc.h"
+#include "collectives/reduce.h"
 #include <string.h>
 #include <sys/mman.h>
 
@@ -33,4 +34,11 @@ void memory_copy(const convoy_tensor *place, void *to, const void *from, size_t 
         gpu->copy(to, from, size, place->stream);
     else if (size && to != from)
         memcpy(to, from, size);
+}
+
+void memory_run(const convoy_tensor *place, enum kernel kernel, const void *work, size_t threads) {
+    if (on_device(place))
+        gpu->launch(kernel, work, threads, place->stream);
+    else
+        host_kernel(kernel, work);
 }

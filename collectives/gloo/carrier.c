@@ -1,7 +1,6 @@
 /* The Gloo module. Gloo's own collectives cannot be aborted, so it moves the bytes for ours. */
 #include "collectives/carried/carrier.h"
 
-#include "base/bounds.h"
 #include "collectives/carried/direct.h"
 #include "collectives/gloo/shim.h"
 #include "collectives/module.h"
@@ -32,11 +31,7 @@ static convoy_status flush(struct mover *mover, struct error *error) {
 
 static void combine(struct mover *mover, const struct combine *work) {
     (void)mover;
-    const void *sources[MAX_REPLICAS];
-    for (uint32_t place = 0; place < work->sources; place++)
-        sources[place] = combine_source(work, place);
-    reduce(&(struct reduction){work->dtype, work->operation, work->divisor, sources, work->sources,
-                               work->output, work->count});
+    host_kernel(KERNEL_combine, work);
 }
 
 static void copy(struct mover *mover, void *to, const void *from, size_t size) {

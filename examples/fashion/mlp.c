@@ -32,11 +32,11 @@ static void apply_layer(const float *in, int inputs, const float *weights, const
                 inputs, 1, out, outputs);
 }
 
-static void add_layer_gradient(const float *in, int inputs, const float *out, int outputs, float *weights,
-                               float *biases) {
-    cblas_sgemm(CblasRowMajor, CblasTrans, CblasNoTrans, outputs, inputs, pass.rows, 1, out, outputs, in,
-                inputs, 1, weights, inputs);
-    for (int row = 0; row < pass.rows; row++)
+void add_layer_gradient(int rows, const float *in, int inputs, const float *out, int outputs, float *weights,
+                        float *biases) {
+    cblas_sgemm(CblasRowMajor, CblasTrans, CblasNoTrans, outputs, inputs, rows, 1, out, outputs, in, inputs,
+                1, weights, inputs);
+    for (int row = 0; row < rows; row++)
         cblas_saxpy(outputs, 1, out + row * outputs, 1, biases, 1);
 }
 
@@ -60,8 +60,7 @@ static size_t best_class(const float *scores) {
     return best;
 }
 
-/* Returns the cross entropy, and replaces the scores with its gradient. */
-static float cross_entropy(float *scores, size_t label) {
+float cross_entropy(float *scores, size_t label) {
     float top = scores[best_class(scores)], sum = 0, own = scores[label] - top;
     for (size_t i = 0; i < CLASSES; i++)
         sum += scores[i] = expf(scores[i] - top);
@@ -76,26 +75,29 @@ float mlp_add_gradient(const struct parameters *weights, const struct dataset *d
     float loss = 0;
     for (int row = 0; row < pass.rows; row++)
         loss += cross_entropy(pass.scores[row], data->labels[samples[row]]);
-    add_layer_gradient(*pass.hidden, HIDDEN, *pass.scores, CLASSES, gradient->output_weights,
+    add_layer_gradient(pass.rows, *pass.hidden, HIDDEN, *pass.scores, CLASSES, gradient->output_weights,
                        gradient->output_biases);
     cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasNoTrans, pass.rows, HIDDEN, CLASSES, 1, *pass.scores,
                 CLASSES, weights->output_weights, HIDDEN, 0, *pass.hidden_gradient, HIDDEN);
     for (int row = 0; row < pass.rows; row++)
         for (size_t i = 0; i < HIDDEN; i++)
             pass.hidden_gradient[row][i] = pass.hidden[row][i] > 0 ? pass.hidden_gradient[row][i] : 0;
-    add_layer_gradient(*pass.input, PIXELS, *pass.hidden_gradient, HIDDEN, gradient->hidden_weights,
-                       gradient->hidden_biases);
+    add_layer_gradient(pass.rows, *pass.input, PIXELS, *pass.hidden_gradient, HIDDEN,
+                       gradient->hidden_weights, gradient->hidden_biases);
     return loss;
 }
 
 /* Not BLAS, whose rounding may differ from host to host: every replica must arrive at the same bits. */
+void descend(float *weights, float *momentum, const float *gradient, size_t count, float rate) {
+    for (size_t i = 0; i < count; i++) {
+        momentum[i] = 0.9F * momentum[i] + gradient[i];
+        weights[i] -= rate * momentum[i];
+    }
+}
+
 void mlp_update(struct parameters *weights, struct parameters *momentum, const struct parameters *gradient,
                 float rate) {
-    float *weight = (float *)weights, *velocity = (float *)momentum;
-    for (size_t i = 0; i < PARAMETER_COUNT; i++) {
-        velocity[i] = 0.9F * velocity[i] + ((const float *)gradient)[i];
-        weight[i] -= rate * velocity[i];
-    }
+    descend((float *)weights, (float *)momentum, (const float *)gradient, PARAMETER_COUNT, rate);
 }
 
 double mlp_accuracy(const struct parameters *weights, const struct dataset *data) {

@@ -26,4 +26,12 @@ void mlp_update(struct parameters *weights, struct parameters *momentum, const s
 
 double mlp_accuracy(const struct parameters *weights, const struct dataset *data);
 
+/* Parts that serve any perceptron. */
+
+/* Returns the cross entropy, and replaces the scores with its gradient. */
+float cross_entropy(float *scores, size_t label);
+void add_layer_gradient(int rows, const float *in, int inputs, const float *out, int outputs, float *weights,
+                        float *biases);
+void descend(float *weights, float *momentum, const float *gradient, size_t count, float rate);
+
 #endif

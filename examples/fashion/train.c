@@ -1,5 +1,6 @@
 /* Trains a classifier on Fashion-MNIST. Run it alone, or under `convoy run`. */
 #include "mlp.h"
+#include "options.h"
 
 #include <convoy/convoy.h>
 #include <getopt.h>
@@ -144,19 +145,7 @@ static convoy_compression parse_compression(void) {
     for (convoy_compression kind = 0; kind <= CONVOY_COMPRESS_FP8; kind++)
         if (!strcasecmp(optarg, names[kind]))
             return kind;
-    fprintf(stderr, "train-fashion: --compression is \"%s\"; it must be bf16, int8 or fp8\n", optarg);
-    exit(2);
-}
-
-static uint32_t parse_number(const char *name, uint32_t least) {
-    char *end = NULL;
-    long long number = strtoll(optarg, &end, 10);
-    if (end == optarg || *end || number < least || number > UINT32_MAX) {
-        fprintf(stderr, "train-fashion: --%s is \"%s\"; it must be a whole number, at least %u\n", name,
-                optarg, least);
-        exit(2);
-    }
-    return (uint32_t)number;
+    errx(2, "--compression is \"%s\"; it must be bf16, int8 or fp8", optarg);
 }
 
 static void parse_settings(int count, char **arguments) {

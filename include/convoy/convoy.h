@@ -10,6 +10,10 @@
 #include <convoy/collectives.h>
 #include <convoy/data.h>
 #include <convoy/diloco.h>
+#include <convoy/graph.h>
+#include <convoy/pipeline.h>
+#include <convoy/schedule.h>
+#include <convoy/shards.h>
 #include <convoy/state.h>
 #include <convoy/types.h>
 
@@ -75,6 +79,9 @@ convoy_status convoy_open(const convoy_options *options, convoy_manager **manage
 /* Waits for a checkpoint that is being written, leaves the job and frees the manager. Returns the error that
  * ended the loop, CONVOY_SYSTEM if the final checkpoint could not be written, or CONVOY_OK. */
 convoy_status convoy_close(convoy_manager *manager);
+
+/* This process's place in its replica, which never changes. */
+void convoy_get_rank(const convoy_manager *manager, uint32_t *rank, uint32_t *ranks);
 
 typedef struct convoy_step {
     uint64_t index;          /* Counts from 0. A discarded step comes again under the same index. */

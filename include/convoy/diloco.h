@@ -37,11 +37,6 @@ typedef struct convoy_diloco_options {
     size_t bucket_bytes; /* The most in one all-reduce; 1 GiB. */
 } convoy_diloco_options;
 
-typedef struct convoy_parameter {
-    const char *name;
-    convoy_tensor tensor;
-} convoy_parameter;
-
 /* Tracks the parameters as local state, and f32 copies as "global/NAME" and "outer_momentum/NAME". They are
  * f32, f16 or bf16, and all in one memory, on one stream. Track the inner optimizer yourself, as local state
  * too. A failure ends the manager's loop, and `*diloco` may still be passed on. */

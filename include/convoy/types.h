@@ -67,6 +67,11 @@ typedef struct convoy_tensor {
     void *stream;
 } convoy_tensor;
 
+typedef struct convoy_parameter {
+    const char *name;
+    convoy_tensor tensor;
+} convoy_parameter;
+
 typedef enum convoy_log_level {
     CONVOY_LOG_DEBUG = 1,
     CONVOY_LOG_INFO,

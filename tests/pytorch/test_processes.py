@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from tests.gpu.check import kill_and_heal
 from tests.support.cluster import BIN, ROOT, environment
@@ -94,9 +96,13 @@ def test_heartbeats_go_on_without_the_interpreter_and_ctrl_c_ends_a_wait(cluster
     assert a.log.endswith("KeyboardInterrupt\n")
 
 
-def test_sharded_replicas_under_torchrun_name_themselves_and_heal(cluster):
+def test_sharded_replicas_under_torchrun_name_themselves_heal_and_export(cluster):
+    store, exported = cluster.folder / "store", cluster.folder / "whole.safetensors"
+
     def start():
-        settings = dict(lighthouse=cluster.address, OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME="lo")
+        settings = dict(
+            lighthouse=cluster.address, OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME="lo", checkpoint_dir=store
+        )
         return cluster.spawn("torchrun", [*TORCHRUN, HERE / "trainer.py", "sharded"], **settings)
 
     def ranks_of(launcher):
@@ -117,6 +123,11 @@ def test_sharded_replicas_under_torchrun_name_themselves_and_heal(cluster):
     hashes = {}
     for event in first.events + second.events:
         assert hashes.setdefault((event["tag"], event["rank"]), event["hash"]) == event["hash"]
+
+    assert cluster.convoy("checkpoint", "export", str(store), str(exported)).returncode == 0
+    whole, parts = load_file(exported), [load_file(path) for path in sorted(store.glob("*/rank-*"))]
+    for name in ("model/0.weight", "model/2.bias", "optimizer/state/0/exp_avg"):
+        assert torch.equal(whole[name], torch.cat([part[name] for part in parts]))
     assert second.last["heals"] == 1
     assert "differs" not in cluster.lighthouse.log
 

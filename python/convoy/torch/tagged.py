@@ -48,6 +48,8 @@ class Encoder:
         described: list[object] = [name, str(part.dtype), part.shape, stride]
         if tensors.is_sharded(tensor):
             described += [self._spread_of(tensor, path), tensor.shape, tensor.stride()]
+            if part.dtype in tensors.DTYPES and (layout := tensors.layout_in_whole(tensor)) is not None:
+                self.tensors[f"{name}@shard"] = layout  # For `convoy checkpoint export`.
         return {"gpu_tensor" if part.is_cuda else "tensor": described}
 
     def _pairs(self, mapping: dict[object, object], path: str) -> object:

@@ -59,6 +59,20 @@ def sharded_like(model: Any, part: Tensor, shape: Any = None, stride: Any = None
     return DTensor.from_local(part, model.device_mesh, model.placements, shape=shape, stride=stride)
 
 
+def layout_in_whole(tensor: Any) -> Tensor | None:
+    """Where this rank's part of a DTensor begins, then the whole's shape. None unless it is a run of whole rows."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset as locate
+
+    plain = all(
+        each.is_replicate() or (type(each).__name__ == "Shard" and each.dim == 0)
+        for each in tensor.placements
+    )
+    if not plain or not 0 < tensor.dim() <= lib.CONVOY_MAX_DIMENSIONS:
+        return None
+    _, offset = locate(tensor.shape, tensor.device_mesh, tensor.placements)
+    return torch.tensor([offset[0] * tensor.shape[1:].numel(), *tensor.shape], device=CPU)
+
+
 def device_of(parameters: dict[str, Tensor]) -> torch.device:
     names = {local(parameter).device: name for name, parameter in parameters.items()}
     if len(names) > 1:
