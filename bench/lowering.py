@@ -23,5 +23,5 @@ def lowering(cluster: Cluster) -> Iterator[Row]:
         start = time.perf_counter()
         lowered = subprocess.check_output([*command, path], text=True)
         ours.append(1000 * (time.perf_counter() - start))
-    assert lowered == schedules.as_csv([map(str, row) for row in theirs])
+    assert lowered == schedules.csv_from_pytorch(theirs)
     yield Row("lowering 64 ranks of 8 stages, 256 microbatches, file to file", ours, "ms", peer_ms)

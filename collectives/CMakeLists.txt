@@ -23,7 +23,8 @@ set_source_files_properties(reduce.c PROPERTIES COMPILE_OPTIONS -O3)
 add_library(convoy_collectives STATIC backend.c collective.c layer.c module.c
                                       carried/backends.c carried/group.c carried/worker.c
                                       compress/layer.c device/device.c device/memory.c device/staged.c
-                                      socket/connect.c socket/mesh.c socket/schedule.c socket/transfer.c)
+                                      socket/connect.c socket/mesh.c socket/ring.c socket/schedule.c
+                                      socket/transfer.c)
 target_link_libraries(convoy_collectives PUBLIC convoy_arithmetic convoy_transport ${CMAKE_DL_LIBS})
 
 function(add_module name)

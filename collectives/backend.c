@@ -6,7 +6,8 @@
 #include <strings.h>
 
 convoy_status backend_find(const char *name, const struct backend **backend, struct error *error) {
-    static const struct backend *const backends[] = {&socket_backend, &gloo_backend, &nccl_backend};
+    static const struct backend *const backends[] = {&socket_backend, &tcp_backend, &gloo_backend,
+                                                     &nccl_backend};
     for (size_t i = 0; i < LENGTH(backends); i++) {
         if (strcasecmp(name, backends[i]->name) != 0)
             continue;
@@ -16,8 +17,8 @@ convoy_status backend_find(const char *name, const struct backend **backend, str
         *backend = backends[i];
         return CONVOY_OK;
     }
-    return fail(error, CONVOY_INVALID, "there is no back end \"%s\"; use \"socket\", \"gloo\" or \"nccl\"",
-                name);
+    return fail(error, CONVOY_INVALID,
+                "there is no back end \"%s\"; use \"socket\", \"tcp\", \"gloo\" or \"nccl\"", name);
 }
 
 convoy_status group_open(struct endpoint *endpoint, const struct membership *membership, struct group **group,

@@ -78,7 +78,7 @@ struct backend {
                           struct group **group, struct error *error);
 };
 
-extern const struct backend socket_backend, gloo_backend, nccl_backend;
+extern const struct backend socket_backend, tcp_backend, gloo_backend, nccl_backend;
 
 /* Loads it too. */
 convoy_status backend_find(const char *name, const struct backend **backend, struct error *error);

@@ -1,5 +1,6 @@
 #include "transport/fork_guard.h"
 
+#include "transport/local.h"
 #include <dirent.h>
 #include <fcntl.h>
 #include <pthread.h>
@@ -13,9 +14,10 @@ static struct claim *claims;
 
 static bool is_claimed(int descriptor) {
     struct address ends[2] = {{.size = sizeof ends->v6}, {.size = sizeof ends->v6}};
-    if (getsockname(descriptor, &ends[0].any, &ends[0].size) ||
-        (ends[0].any.sa_family != AF_INET && ends[0].any.sa_family != AF_INET6))
+    if (getsockname(descriptor, &ends[0].any, &ends[0].size))
         return false;
+    if (ends[0].any.sa_family != AF_INET && ends[0].any.sa_family != AF_INET6)
+        return local_is(descriptor);
     getpeername(descriptor, &ends[1].any, &ends[1].size);
     for (const struct claim *claim = claims; claim; claim = claim->next)
         if (address_equal(&claim->address, &ends[0]) || address_equal(&claim->address, &ends[1]))

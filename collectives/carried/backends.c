@@ -25,7 +25,7 @@ static void carried_unlisten(struct endpoint *base) {
     struct carried_endpoint *endpoint = (struct carried_endpoint *)base;
     worker_stop(endpoint->worker, QUIT_TIMEOUT_MS);
     if (endpoint->sockets)
-        socket_backend.unlisten(endpoint->sockets);
+        tcp_backend.unlisten(endpoint->sockets);
     free(endpoint);
 }
 
@@ -36,7 +36,7 @@ static convoy_status carried_listen(const struct backend *backend, const struct 
     if (!endpoint)
         return fail_memory(error);
     if (find_carrier(backend, &carrier, error) ||
-        socket_backend.listen(&socket_backend, host, &endpoint->sockets, error) ||
+        tcp_backend.listen(&tcp_backend, host, &endpoint->sockets, error) ||
         worker_start(carrier, backend->on_device ? gpu : NULL, &endpoint->worker, error)) {
         carried_unlisten(&endpoint->base);
         return error->status;

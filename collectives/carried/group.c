@@ -226,7 +226,7 @@ convoy_status carried_open(struct endpoint *base, const struct membership *membe
     struct carried_endpoint *endpoint = (struct carried_endpoint *)base;
     if (endpoint->worker->lost)
         return fail(error, CONVOY_SYSTEM, "the back end %s hangs; restart this process", base->backend->name);
-    if (socket_backend.open(endpoint->sockets, membership, group, error))
+    if (tcp_backend.open(endpoint->sockets, membership, group, error))
         return error->status;
     if (membership->votes_only || (membership->size == 1 && !base->backend->on_device))
         return CONVOY_OK;
@@ -239,7 +239,7 @@ convoy_status carried_open(struct endpoint *base, const struct membership *membe
         return CONVOY_OK;
     struct membership second = *membership;
     second.id ^= UINT64_C(1) << 63;
-    if (socket_backend.open(endpoint->sockets, &second, &carried->links, error))
+    if (tcp_backend.open(endpoint->sockets, &second, &carried->links, error))
         return error->status;
     carried->links->suspects = (*group)->suspects;
     return CONVOY_OK;

@@ -3,6 +3,7 @@
 
 #include "base/alloc.h"
 #include "base/clock.h"
+#include "transport/local.h"
 #include "transport/tcp.h"
 #include <stdlib.h>
 #include <string.h>
@@ -22,8 +23,9 @@ bool mesh_poll(struct mesh *mesh, size_t count, int timeout_ms) {
 static void socket_unlisten(struct endpoint *base) {
     struct socket_endpoint *endpoint = (struct socket_endpoint *)base;
     for (size_t i = 0; i < endpoint->caller_count; i++)
-        tcp_close(&endpoint->callers[i].socket);
-    tcp_close(&endpoint->listener);
+        caller_drop(&endpoint->callers[i]);
+    tcp_close(&endpoint->listeners[0]);
+    tcp_close(&endpoint->listeners[1]);
     fork_guard_release(&endpoint->claim);
     pages_free(endpoint->scratch, SCRATCH_BYTES);
     free(endpoint->callers);
@@ -33,11 +35,13 @@ static void socket_unlisten(struct endpoint *base) {
 static convoy_status start_listening(struct socket_endpoint *endpoint, struct address address,
                                      struct error *error) {
     address_set_port(&address, 0);
-    endpoint->listener = tcp_listen(&address, error);
-    if (endpoint->listener < 0)
+    endpoint->listeners[0] = tcp_listen(&address, error);
+    if (endpoint->listeners[0] < 0)
         return error->status;
     fork_guard_claim(&endpoint->claim, &address);
     address_format(&address, endpoint->base.address);
+    if (endpoint->base.backend != &tcp_backend)
+        endpoint->listeners[1] = local_listen(endpoint->base.address);
     return CONVOY_OK;
 }
 
@@ -47,7 +51,7 @@ static convoy_status socket_listen(const struct backend *backend, const struct a
     if (!endpoint)
         return fail_memory(error);
     endpoint->base.backend = backend;
-    endpoint->listener = -1;
+    endpoint->listeners[0] = endpoint->listeners[1] = -1;
     endpoint->scratch = pages_allocate(SCRATCH_BYTES);
     convoy_status status = endpoint->scratch ? CONVOY_OK : fail_memory(error);
     if (!status && host)
@@ -63,6 +67,7 @@ static void socket_close(struct group *group) {
     struct mesh *mesh = (struct mesh *)group;
     for (uint32_t i = 0; mesh->links && i < group->membership.size; i++) {
         tcp_close(&mesh->links[i].socket);
+        rings_detach(&mesh->links[i].rings);
         fork_guard_release(&mesh->links[i].claim);
     }
     free(mesh->links);
@@ -114,7 +119,7 @@ static convoy_status socket_open(struct endpoint *endpoint, const struct members
     mesh->links = calloc(membership->size, sizeof *mesh->links);
     for (uint32_t i = 0; mesh->links && i < membership->size; i++)
         mesh->links[i].socket = -1;
-    mesh->polls = calloc(membership->size + CALLER_LIMIT + 3, sizeof *mesh->polls);
+    mesh->polls = calloc(membership->size + CALLER_LIMIT + 4, sizeof *mesh->polls);
     mesh->sources = calloc(membership->size, sizeof *mesh->sources);
     if (!mesh->links || !mesh->polls || !mesh->sources) {
         socket_close(&mesh->base);
@@ -125,3 +130,4 @@ static convoy_status socket_open(struct endpoint *endpoint, const struct members
 }
 
 const struct backend socket_backend = {"socket", .listen = socket_listen, socket_unlisten, socket_open};
+const struct backend tcp_backend = {"tcp", .listen = socket_listen, socket_unlisten, socket_open};

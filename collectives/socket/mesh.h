@@ -1,9 +1,11 @@
-/* The socket back end's own structures: a full mesh of TCP links, driven by one thread at a time. */
+/* The socket back end's own structures: a full mesh of links, over TCP or shared memory, driven by one thread
+ * at a time. */
 #ifndef COLLECTIVES_SOCKET_MESH_H
 #define COLLECTIVES_SOCKET_MESH_H
 
 #include "base/secret.h"
 #include "collectives/backend.h"
+#include "collectives/socket/ring.h"
 #include "transport/fork_guard.h"
 #include <poll.h>
 
@@ -19,7 +21,7 @@ struct greeting {
 
 /* An accepted connection that is not a link yet. Its group may be one that we have not heard of so far. */
 struct caller {
-    int socket;
+    int socket, memory;
     uint64_t since_ms;
     struct greeting greeting;
     size_t received;
@@ -29,7 +31,7 @@ enum { CALLER_LIMIT = 2 * MAX_REPLICAS };
 
 struct socket_endpoint {
     struct endpoint base;
-    int listener;
+    int listeners[2]; /* For TCP, and for this host. Either may be -1. */
     struct claim claim;
     struct caller *callers;
     size_t caller_count, caller_capacity;
@@ -53,6 +55,7 @@ struct flow {
 
 struct link {
     int socket;
+    struct rings rings;
     bool up;
     struct claim claim;
     bool greeted; /* We called, and have sent our greeting. */
@@ -113,6 +116,7 @@ bool mesh_poll(struct mesh *mesh, size_t count, int timeout_ms);
 
 /* connect.c */
 
+void caller_drop(struct caller *caller);
 convoy_status mesh_connect(struct mesh *mesh, uint64_t deadline_ms, struct error *error);
 
 /* transfer.c */

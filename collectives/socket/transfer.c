@@ -1,4 +1,4 @@
-/* Moves the pieces that the schedule names over non-blocking sockets, and watches the links meanwhile. */
+/* Moves the pieces that the schedule names over the links, and watches those meanwhile. */
 #include "collectives/socket/mesh.h"
 
 #include "base/alloc.h"
@@ -88,8 +88,10 @@ static convoy_status flow_move(struct mesh *mesh, uint32_t peer, struct flow *fl
     if (!message.msg_iovlen)
         return CONVOY_OK;
     bool sending = flow == &link->out;
-    ssize_t count =
-        sending ? sendmsg(link->socket, &message, MSG_NOSIGNAL) : recvmsg(link->socket, &message, 0);
+    ssize_t count = link->rings.shared
+                        ? rings_move(&link->rings, link->socket, sending, parts, message.msg_iovlen)
+                    : sending ? sendmsg(link->socket, &message, MSG_NOSIGNAL)
+                              : recvmsg(link->socket, &message, 0);
     if (count == 0 || (count < 0 && errno != EAGAIN))
         return mesh_link_failed(mesh, peer, count ? errno : 0, error);
     flow->blocked = count < 0;
@@ -216,27 +218,61 @@ convoy_status mesh_watch(struct mesh *mesh, struct error *error) {
     return mesh_find_hangups(mesh, error) ? error->status : check_links(mesh, clock_ms(), error);
 }
 
-static void wait_for_sockets(struct mesh *mesh, uint64_t deadline_ms) {
+/* Returns whether any flow over shared memory can go on. */
+static bool look_at_rings(struct mesh *mesh) {
+    bool any = false;
+    FOR_EACH_PEER(mesh, peer) {
+        struct link *link = &mesh->links[peer];
+        for (struct flow *flow = &link->out; link->rings.shared && flow;
+             flow = flow == &link->out ? &link->in : NULL)
+            if (flow->blocked && rings_can_move(&link->rings, flow == &link->out)) {
+                flow->blocked = false;
+                any = true;
+            }
+    }
+    return any;
+}
+
+static void set_asleep(struct mesh *mesh, bool asleep) {
+    FOR_EACH_PEER(mesh, peer) {
+        if (mesh->links[peer].rings.shared && mesh->polls[peer].fd >= 0)
+            rings_set_asleep(&mesh->links[peer].rings, asleep);
+    }
+}
+
+static void take_events(struct mesh *mesh) {
+    FOR_EACH_PEER(mesh, peer) {
+        struct link *link = &mesh->links[peer];
+        short events = mesh->polls[peer].revents;
+        if (link->rings.shared && events)
+            rings_hear(&link->rings, link->socket);
+        link->in.blocked &= link->rings.shared || !(events & ~POLLOUT);
+        link->out.blocked &= link->rings.shared || !(events & ~POLLIN);
+    }
+    look_at_rings(mesh);
+}
+
+static void wait_for_links(struct mesh *mesh, uint64_t deadline_ms) {
     uint32_t size = mesh->base.membership.size;
+    bool ready = false, over_tcp = false;
     for (uint32_t i = 0; i < size; i++) {
         const struct link *link = &mesh->links[i];
         short events = (short)((link->in.blocked ? POLLIN : 0) | (link->out.blocked ? POLLOUT : 0) |
                                (mesh->bell >= 0 ? POLLRDHUP : 0));
-        mesh->polls[i] = (struct pollfd){events ? link->socket : -1, .events = events};
+        mesh->polls[i] = (struct pollfd){events ? link->socket : -1,
+                                         .events = (short)(link->rings.shared ? POLLIN : events)};
+        over_tcp |= events && !link->rings.shared;
     }
-    bool ready = false;
     for (uint64_t end = deadline_ms ? clock_us() + SPIN_US : 0; !ready && clock_us() < end;) {
         sched_yield();
-        ready = mesh_poll(mesh, size, 0);
+        ready = (over_tcp && mesh_poll(mesh, size, 0)) | look_at_rings(mesh);
     }
-    if (!ready)
-        mesh_poll(mesh, size, MIN(CHECK_MS, clock_ms_until(deadline_ms)));
-    for (uint32_t i = 0; i < size; i++) {
-        if (mesh->polls[i].revents & ~POLLOUT)
-            mesh->links[i].in.blocked = false;
-        if (mesh->polls[i].revents & ~POLLIN)
-            mesh->links[i].out.blocked = false;
+    if (!ready) {
+        set_asleep(mesh, true);
+        mesh_poll(mesh, size, look_at_rings(mesh) ? 0 : MIN(CHECK_MS, clock_ms_until(deadline_ms)));
+        set_asleep(mesh, false);
     }
+    take_events(mesh);
 }
 
 convoy_status mesh_transfer(struct mesh *mesh, uint64_t deadline_ms, struct error *error) {
@@ -247,7 +283,7 @@ convoy_status mesh_transfer(struct mesh *mesh, uint64_t deadline_ms, struct erro
         if (pass.finished)
             return CONVOY_OK;
         if (!pass.moved)
-            wait_for_sockets(mesh, deadline_ms);
+            wait_for_links(mesh, deadline_ms);
         uint64_t now = clock_ms();
         if (check_links(mesh, now, error))
             return error->status;

@@ -14,4 +14,4 @@ def test_random_schedules_lower_as_they_do_in_the_installed_pytorch():
         expected = schedules.lower_in_pytorch(schedules.parse_for_pytorch(rows), microbatches, limit)
         command = [BIN / "convoy", "schedule", "lower", "/dev/stdin", "--max-active-stages", str(limit)]
         ours = subprocess.check_output(command, input=schedules.as_csv(rows), text=True)
-        assert ours == schedules.as_csv([map(str, row) for row in expected]), seed
+        assert ours == schedules.csv_from_pytorch(expected), seed

@@ -101,6 +101,16 @@ static convoy_status faulty_advance(struct group *group, uint64_t deadline_ms, s
 static struct backend faulty_backend;
 static struct group_methods faulty_methods;
 
+/* Only over TCP does every transfer use the socket that these faults reset or tell of. */
+static convoy_status faulty_listen(const struct backend *backend, const struct address *host,
+                                   struct endpoint **endpoint, struct error *error) {
+    bool needs_tcp = !strcmp(armed, "reset") || !strcmp(armed, "break") || !strcmp(armed, "tell");
+    convoy_status status = socket_backend.listen(needs_tcp ? &tcp_backend : backend, host, endpoint, error);
+    if (!status)
+        (*endpoint)->backend = backend;
+    return status;
+}
+
 static convoy_status faulty_open(struct endpoint *endpoint, const struct membership *membership,
                                  struct group **group, struct error *error) {
     if (is_due("tell") && *endpoint->address)
@@ -152,6 +162,7 @@ convoy_status __wrap_backend_find(const char *name, const struct backend **backe
     if (status || !*armed || *backend != &socket_backend)
         return status;
     faulty_backend = socket_backend;
+    faulty_backend.listen = faulty_listen;
     faulty_backend.open = faulty_open;
     faulty_methods = mesh_methods;
     faulty_methods.advance = faulty_advance;

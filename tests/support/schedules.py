@@ -1,5 +1,6 @@
 """Random schedules, and PyTorch's own lowering."""
 
+import itertools
 import random
 
 
@@ -56,3 +57,13 @@ def lower_in_pytorch(actions, microbatches: int, max_active_stages: int):
         for rank, row in enumerate(actions)
     }
     return list(schedules._add_send_recv(sharded, owners.__getitem__, len(owners)).values())
+
+
+def csv_from_pytorch(lowered) -> str:
+    """Neighbouring RESHARDs have no order that matters, and releases of PyTorch differ on it. Ours rise."""
+    rows = []
+    for row in lowered:
+        rows.append([])
+        for reshards, run in itertools.groupby(row, lambda action: str(action).endswith("RESHARD")):
+            rows[-1] += map(str, sorted(run, key=lambda action: action.stage_index) if reshards else run)
+    return as_csv(rows)
