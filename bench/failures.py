@@ -16,7 +16,7 @@ NAMES = ("a", "b", "c", "d")
 def start(cluster: Cluster, delay_ms: int) -> list[Process]:
     """Four replicas with 1 MiB of gradients and as much state. The first is never harmed."""
     cluster.arguments = [f"delay_ms={delay_ms}", f"gradient={1 << 18}", f"ballast={1 << 20}"]
-    cluster.settings = {"job": f"job-{len(cluster.processes)}"}
+    cluster.settings = {"job": f"job-{len(cluster.processes)}", "backend": "tcp"}
     workers = cluster.start(*NAMES)
     workers[0].await_commit(step=3)
     return workers

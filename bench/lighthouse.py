@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-from bench.table import Row
+from bench.table import Peer, Row
 from tests.support import torchft
 from tests.support.cluster import BIN, Cluster, Event, Process
 
@@ -70,5 +70,5 @@ def torchft_round(cluster: Cluster) -> Iterator[Row]:
             f"quorum round in torchft's protocol, {replicas} replicas",
             times[True],
             "ms",
-            median(times[False]),
+            peers=[Peer("torchft's lighthouse", times[False])],
         )

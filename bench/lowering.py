@@ -5,7 +5,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 
-from bench.table import Row
+from bench.table import Peer, Row
 from tests.support import schedules
 from tests.support.cluster import BIN, Cluster
 
@@ -24,4 +24,9 @@ def lowering(cluster: Cluster) -> Iterator[Row]:
         lowered = subprocess.check_output([*command, path], text=True)
         ours.append(1000 * (time.perf_counter() - start))
     assert lowered == schedules.csv_from_pytorch(theirs)
-    yield Row("lowering 64 ranks of 8 stages, 256 microbatches, file to file", ours, "ms", peer_ms)
+    yield Row(
+        "lowering 64 ranks of 8 stages, 256 microbatches, file to file",
+        ours,
+        "ms",
+        peers=[Peer("PyTorch", [peer_ms], 20)],
+    )

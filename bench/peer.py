@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-torchft: Any = __import__("torchft")
+torchft: Any = __import__("torchft.coordination")
 _stores = []
 
 

@@ -27,11 +27,14 @@ WIDTH, LAYERS, BATCH = {
     "large": (2048, 4, 4),
     "tiny": (16, 300, 4),
     "small": (64, 2, 4),
+    "paced": (512, 4, 4),  # It sleeps for 100 ms in each forward pass, as a loop that waits for a GPU would.
 }[MODEL]
 
 torch.manual_seed(0)
 torch.set_flush_denormal(True)
 model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
+if MODEL == "paced":
+    model.register_forward_hook(lambda *_: time.sleep(0.1))
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
 data: Any = torch.randn(100_000 // WIDTH * BATCH, WIDTH)
 
@@ -76,7 +79,7 @@ def under_torchft(with_wrapper: bool) -> Iterator[tuple[int, int]]:
         return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
 
     manager = peer.manager(
-        RENDEZVOUS, f"replica_{PLACE}", save, load, gloo_timeout=float(os.environ.get("GLOO_TIMEOUT", 5))
+        RENDEZVOUS, f"replica_{PLACE}", save, load, gloo_timeout=float(os.environ["GLOO_TIMEOUT"])
     )
     wrapped = torchft.DistributedDataParallel(manager, model) if with_wrapper else model
     managed = torchft.Optimizer(manager, optimizer)

@@ -4,9 +4,8 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
 
-from bench.table import Row
+from bench.table import Peer, Row
 from tests.support import network
 from tests.support.cluster import Cluster, Process
 
@@ -52,26 +51,24 @@ def compression(outer: Cluster) -> Iterator[Row]:
             for mebibytes in (4, 64):
                 times = run_pair(cluster, "allreduce", mebibytes, backend=backend).last
                 for kind, samples in times.items():
-                    beside = (mebibytes << 20) * 8 / 1e6 if kind == "None" else median(times["None"])
+                    line_ms = (mebibytes << 20) * 8 / 1e6 / {"None": 1, "bf16": 2}.get(kind, 4)
                     yield Row(
                         f"mean of {mebibytes} MiB at 1 Gbit/s on {backend}, as {kind.replace('None', 'f32')}",
                         samples,
                         "ms",
-                        beside,
+                        line_ms,
                     )
 
 
 def diloco(outer: Cluster) -> Iterator[Row]:
+    def waiting(*arguments: object, **settings: object) -> list[float]:
+        return [100 - percent for percent in run_pair(cluster, *arguments, **settings).last["percent"]]
+
     with limited(outer.folder, 200) as cluster:
-        for backend in ("socket", "gloo"):
-            yield Row(
-                f"share of compute in DiLoCo on {backend}",
-                run_pair(cluster, "diloco", backend=backend).last["percent"],
-                "%",
-            )
+        ours = {backend: waiting("diloco", backend=backend) for backend in ("socket", "gloo")}
         address = cluster.address.replace(cluster.address.rpartition(":")[2], "29510")
         program = Path(sys.executable).with_name("torchft_lighthouse")
         cluster.spawn("torchft", [program, "--min_replicas", 2, "--bind", address])
-        yield Row(
-            "share of compute in torchft's DiLoCo", run_pair(cluster, "torchft", address).last["percent"], "%"
-        )
+        peers = [Peer("torchft", waiting("torchft", address))]
+        for backend, samples in ours.items():
+            yield Row(f"time of DiLoCo on {backend} that is not compute", samples, "%", peers=peers)

@@ -1,20 +1,53 @@
 """A measurement, and how it is printed."""
 
+import json
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-HEADING = f"{'':62}{'median':>14}{'range':>20}{'beside':>15}{'ratio':>8}"
+HEADING = f"{'':66}{'median':>11}{'range':>26}{'limit':>10}{'ratio':>9}{'goal':>6}"
+
+
+@dataclass
+class Peer:
+    name: str
+    samples: list[float]
+    goal: float = 2
 
 
 @dataclass
 class Row:
+    """Where there are peers, less is better. `limit` is what bare sockets, a plain copy or the link would take."""
+
     name: str
     samples: list[float]
     unit: str
-    bare: float | None = None
+    limit: float | None = None
+    peers: Sequence[Peer] = ()
 
-    def __str__(self) -> str:
-        middle = median(self.samples)
-        spread = f"{min(self.samples):.4g} to {max(self.samples):.4g}" if len(self.samples) > 1 else ""
-        beside = f"{self.bare:>15.4g}{middle / self.bare:>8.2f}" if self.bare else ""
-        return f"{self.name:62}{middle:>10.4g} {self.unit:3}{spread:>20}{beside}".rstrip()
+    def _ratio(self, peer: Peer) -> float:
+        return median(peer.samples) / median(self.samples)
+
+    def _line(self, name: str, samples: list[float]) -> str:
+        spread = f"{min(samples):.4g} to {max(samples):.4g}" if len(samples) > 1 else ""
+        return f"{name:66}{median(samples):>11.4g} {self.unit:5}{spread:>20}"
+
+    def as_text(self) -> Iterator[str]:
+        yield (self._line(self.name, self.samples) + (f"{self.limit:>10.4g}" if self.limit else "")).rstrip()
+        for peer in self.peers:
+            ratio = self._ratio(peer)
+            verdict = f"{ratio:>19.2f}{peer.goal:>6g}{'  missed' if ratio < peer.goal else ''}"
+            yield self._line(f"    {peer.name}", peer.samples) + verdict
+
+    def as_json(self) -> Iterator[str]:
+        for peer in self.peers:
+            yield json.dumps(
+                {
+                    "name": f"{self.name}, against {peer.name}",
+                    "ours": median(self.samples),
+                    "peer": median(peer.samples),
+                    "unit": self.unit,
+                    "ratio": self._ratio(peer),
+                    "goal": peer.goal,
+                }
+            )

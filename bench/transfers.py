@@ -3,17 +3,19 @@
 import json
 import sys
 from collections.abc import Iterator
+from itertools import product
 from statistics import median
 from typing import Any
 
-from bench.table import Row
+from bench.table import Peer, Row
 from tests.support.cluster import BIN, ROOT, Cluster
 
 KIB, MIB = 1 << 10, 1 << 20
+LINKS = {"tcp": "TCP", "socket": "one host"}
 
 
 def size_name(size: int) -> str:
-    return f"{size / MIB:g} MiB" if size >= MIB else f"{size / KIB:g} KiB" if size >= KIB else f"{size} B"
+    return f"{size / MIB:.3g} MiB" if size >= MIB else f"{size / KIB:.3g} KiB" if size >= KIB else f"{size} B"
 
 
 def measure(cluster: Cluster, *arguments: object, **settings: object) -> Any:
@@ -26,20 +28,19 @@ def measure(cluster: Cluster, *arguments: object, **settings: object) -> Any:
 
 
 def allreduce(cluster: Cluster) -> Iterator[Row]:
-    for processes in (2, 4):
+    for processes, (backend, link) in product((2, 4), LINKS.items()):
         extra_kib = 0
         for size in (8, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 256 * MIB):
-            result = measure(cluster, "allreduce", processes, size)
+            result = measure(cluster, "allreduce", processes, size, backend=backend)
             scale, unit = (1000, "ms") if size >= MIB else (1, "µs")
-            ours = [time / scale for time in result["ours_us"]]
             yield Row(
-                f"all-reduce mean, {size_name(size)}, {processes} processes",
-                ours,
+                f"mean from C, {size_name(size)}, {processes} replicas, {link}",
+                [time / scale for time in result["ours_us"]],
                 unit,
-                median(result["raw_us"]) / scale,
+                median(result["raw_us"]) / scale if backend == "tcp" else None,
             )
             extra_kib = max(extra_kib, result["extra_kib"])
-        yield Row(f"most memory beyond the buffers, {processes} processes", [extra_kib / KIB], "MiB")
+        yield Row("    most memory beyond the buffers", [extra_kib / KIB], "MiB")
 
 
 def gloo(cluster: Cluster) -> Iterator[Row]:
@@ -57,13 +58,14 @@ def gloo(cluster: Cluster) -> Iterator[Row]:
             ]
             assert not any(peer.popen.wait() for peer in peers), peers[0].log
             name = f"all-reduce mean on gloo, {size_name(size)}, {processes} processes"
-            yield Row(name, ours, "µs", median(peers[0].last["us"]))
+            yield Row(name, ours, "µs", peers=[Peer("stock Gloo", peers[0].last["us"], 1)])
 
 
 def step(cluster: Cluster) -> Iterator[Row]:
-    for processes in (2, 4):
-        result = measure(cluster, "step", processes, 0)
-        yield Row(f"empty step, {processes} replicas", result["ours_us"], "µs", median(result["raw_us"]))
+    for processes, (backend, link) in product((2, 4), LINKS.items()):
+        result = measure(cluster, "step", processes, 0, backend=backend)
+        bare = median(result["raw_us"]) if backend == "tcp" else None
+        yield Row(f"empty step from C, {processes} replicas, {link}", result["ours_us"], "µs", bare)
 
 
 def heal(cluster: Cluster) -> Iterator[Row]:

@@ -58,7 +58,7 @@ static bool any_hashes_differ(const struct job *job, uint32_t rank) {
     return false;
 }
 
-void audit_members(struct job *job) {
+const struct replica *audit_members(struct job *job) {
     for (uint32_t rank = 0; rank < job->settings->ranks; rank++) {
         if (!any_hashes_differ(job, rank))
             continue;
@@ -66,10 +66,13 @@ void audit_members(struct job *job) {
         FOR_EACH_MEMBER(job, replica)
             audit_rank(replica, rank);
     }
+    const struct replica *diverged = NULL;
     FOR_EACH_MEMBER(job, replica) {
+        diverged = replica->disowned ? replica : diverged;
         if (replica->disowned && job->failures >= FAILURES_BEFORE_BLAME)
             bar(replica, "its state differs from the others' again");
         else if (replica->disowned)
             put_out(replica, "it must heal");
     }
+    return diverged;
 }

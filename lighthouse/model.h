@@ -212,7 +212,8 @@ bool adopt_quorum(struct job *job);
 void judge(struct job *job);
 
 /* audit.c: compares the hashes that the members report. */
-void audit_members(struct job *job);
+/* Returns one of those that it has put out, or NULL. */
+const struct replica *audit_members(struct job *job);
 
 /* restore.c. Has a chosen replica look for a checkpoint beyond `best` if that is called for, and returns it.
  */

@@ -94,17 +94,17 @@ static bool replay(struct job *job) {
     return true;
 }
 
-static void note_discard(struct job *job) {
+static void note_discard(struct job *job, const struct replica *diverged) {
     const char *why = NULL;
     FOR_EACH_REPLICA(job, replica) {
         const Wire__Report *veto = replica->member ? replica_cause(replica, WIRE__CAUSE__CAUSE_VETO) : NULL;
-        if (veto || replica->disowned)
+        if (veto || replica == diverged) {
             job->refused = replica->ranks->tag;
-        if (veto || replica->disowned)
             why = veto ? veto->detail : "the states differ";
-        else if (!why && replica->member && is_stopped(replica->ranks) &&
-                 !holds_result_of(replica->ranks, replica->commits))
+        } else if (!why && replica->member && is_stopped(replica->ranks) &&
+                   !holds_result_of(replica->ranks, replica->commits)) {
             why = "it cannot be replayed";
+        }
     }
     if (!why)
         return;
@@ -116,12 +116,12 @@ static void note_discard(struct job *job) {
 static void close_quorum(struct job *job) {
     job->failures = job->failed_at == job->newest.batches ? job->failures + 1 : 1;
     job->failed_at = job->newest.batches;
-    audit_members(job);
+    const struct replica *diverged = audit_members(job);
     blame_members(job);
     if (replay(job))
         return;
     job->quorum = job->waiting_since_ms = 0;
-    note_discard(job);
+    note_discard(job, diverged);
 }
 
 static void stop_if_astray(struct process *process) {

@@ -86,10 +86,13 @@ def test_a_fresh_checkpoint_follows_a_divergence(cluster, tmp_path):
     a, _, c = cluster.start("a", "b", "c flip_at=20", checkpoint_dir=tmp_path / "store")
     found_at = int(cluster.lighthouse.await_log(r"differs at step (\d+)")[1])
     a.await_(lambda: any("saved step" in worker.log for worker in cluster.workers), "a checkpoint")
-    (checkpoint,) = json.loads(
+    checkpoints = json.loads(
         cluster.convoy("checkpoint", "verify", "--json", str(tmp_path / "store")).stdout
     )["checkpoints"]
-    assert checkpoint["step"] > found_at
+    # There are two if the others save one before c is back.
+    assert min(checkpoint["step"] for checkpoint in checkpoints) > found_at
+    c.await_commit(found_at + 5)
+    assert cluster.lighthouse.log.count("discarded: the states differ") == 1
 
 
 def test_the_audit_can_be_switched_off(cluster):

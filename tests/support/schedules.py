@@ -60,10 +60,11 @@ def lower_in_pytorch(actions, microbatches: int, max_active_stages: int):
 
 
 def csv_from_pytorch(lowered) -> str:
-    """Neighbouring RESHARDs have no order that matters, and releases of PyTorch differ on it. Ours rise."""
+    """Without what releases of PyTorch differ on: WAIT_REDUCE_GRAD, and the order of neighbouring RESHARDs."""
     rows = []
     for row in lowered:
         rows.append([])
-        for reshards, run in itertools.groupby(row, lambda action: str(action).endswith("RESHARD")):
+        actions = (action for action in row if not str(action).endswith("WAIT_REDUCE_GRAD"))
+        for reshards, run in itertools.groupby(actions, lambda action: str(action).endswith("RESHARD")):
             rows[-1] += map(str, sorted(run, key=lambda action: action.stage_index) if reshards else run)
     return as_csv(rows)

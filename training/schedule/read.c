@@ -35,7 +35,10 @@ static const char *read_action(const char *text, struct action *action) {
 /* `cell` is in upper case. */
 static bool read_cell(convoy_schedule *schedule, struct row *row, const char *cell, uint32_t column) {
     struct action first = {.with_next = *cell == '(', .column = column}, second = {.column = column};
-    const char *rest = read_action(cell + first.with_next, &first);
+    const char *rest = read_number(cell, &(uint32_t){0});
+    if (rest && !strcmp(rest, "WAIT_REDUCE_GRAD")) /* The runtime waits when it has to. */
+        return true;
+    rest = read_action(cell + first.with_next, &first);
     if (rest && first.with_next) {
         rest = *rest == ';' ? read_action(rest + 1, &second) : NULL;
         rest = rest && !strcmp(rest, ")OVERLAP_F_B") && computes(first) && computes(second) ? "" : NULL;
