@@ -7,6 +7,7 @@ import contextlib
 import importlib
 import itertools
 import json
+import mmap
 import os
 import sys
 import time
@@ -146,6 +147,11 @@ def time_heals(tensors: int, size: int) -> None:
     def checked(heal: Callable[[contextlib.ExitStack], None]) -> float:
         for number, parameter in enumerate(model):
             parameter.fill_(2 * number + PLACE)
+        # A virtual machine may give idle pages back to its host, after which a first touch costs ten times more.
+        with mmap.mmap(-1, tensors * size * 5 // 4, mmap.MAP_PRIVATE) as pages:
+            pages.madvise(mmap.MADV_HUGEPAGE)
+            torch.frombuffer(pages, dtype=torch.uint8).fill_(1)
+            dist.barrier()
         with contextlib.ExitStack() as stack:
             seconds = timed(partial(heal, stack), 1)
         sources = {int(end) - 2 * number for number, part in enumerate(model) for end in part.aminmax()}

@@ -32,9 +32,15 @@ def _describe(value: object) -> str:
     )
 
 
+def _layout(value: object) -> object:
+    return (value.dtype, value.shape, value.stride()) if type(value) in (Tensor, nn.Parameter) else object()  # type: ignore[attr-defined]
+
+
 def _check_alike(ours: dict[str, object], theirs: dict[str, object], what: str) -> None:
     """Strides count too, since gradients are averaged as they lie in memory."""
     for name in ours | theirs:
+        if _layout(ours.get(name)) == _layout(theirs.get(name)):  # Far quicker than describing them.
+            continue
         here, there = _describe(ours.get(name)), _describe(theirs.get(name))
         if here != there:
             raise ConvoyError(
@@ -42,37 +48,39 @@ def _check_alike(ours: dict[str, object], theirs: dict[str, object], what: str) 
             )
 
 
+def _copied_part(name: str, what: str, save: Callable[[], dict[str, Any]]) -> Part:
+    def load(theirs: dict[str, Any]) -> None:
+        ours = save()
+        _check_alike(ours, theirs, what)
+        with torch.no_grad():
+            for key, parameter in ours.items():
+                parameter.copy_(theirs[key])
+
+    return Part(name, save, load, copies=True)
+
+
 def model_parts(model: nn.Module) -> list[Part]:
-    """Parameters are replicated. The rest of the state dict may differ."""
+    """Parameters are replicated. The rest of the state dict may differ, and loading it runs the model's hooks."""
 
-    def split(parameters: bool) -> dict[str, object]:
-        entries = model.state_dict(keep_vars=True).items()
-        return {name: value for name, value in entries if isinstance(value, nn.Parameter) == parameters}
+    def split(whole: dict[str, Any], parameters: bool) -> dict[str, Any]:
+        return {name: value for name, value in whole.items() if isinstance(value, nn.Parameter) == parameters}
 
-    def part(name: str, parameters: bool) -> Part:
-        def load(theirs: dict[str, object]) -> None:
-            whole = model.state_dict()
-            _check_alike({key: whole[key] for key in split(parameters)}, theirs, "the model")
-            whole.update(theirs)
-            model.load_state_dict(whole)
+    def load_buffers(theirs: dict[str, object]) -> None:
+        whole = model.state_dict(keep_vars=True)
+        _check_alike(split(whole, False), theirs, "the model")
+        whole.update(theirs)
+        model.load_state_dict(whole)
 
-        return Part(name, lambda: split(parameters), load, local=not parameters, copies=parameters)
-
-    return [part("model", True), part("buffers", False)]
+    return [
+        _copied_part("model", "the model", lambda: split(model.state_dict(keep_vars=True), True)),
+        Part("buffers", lambda: split(model.state_dict(keep_vars=True), False), load_buffers, local=True),
+    ]
 
 
 def parameters_part(parameters: Sequence[Tensor]) -> Part:
     """For those that an optimizer trains but the model does not have."""
-
-    def save() -> dict[str, object]:
-        return {str(index): parameter for index, parameter in enumerate(parameters)}
-
-    def load(theirs: dict[str, Any]) -> None:
-        _check_alike(save(), theirs, "the parameters outside the model")
-        for parameter, value in zip(parameters, theirs.values(), strict=True):
-            parameter.detach().copy_(value)
-
-    return Part("parameters", save, load, copies=True)
+    named = {str(index): parameter for index, parameter in enumerate(parameters)}
+    return _copied_part("parameters", "the parameters outside the model", named.copy)
 
 
 def optimizer_part(name: str, optimizer: torch.optim.Optimizer) -> Part:

@@ -19,6 +19,7 @@ DTYPES: dict[torch.dtype, int] = {
     torch.uint8: lib.CONVOY_U8,
 }
 _TORCH_DTYPES = {number: dtype for dtype, number in DTYPES.items()}
+_PLAIN = (Tensor, torch.nn.Parameter)
 CPU = torch.device("cpu")
 
 Compression = Literal["bf16", "int8", "fp8"] | None
@@ -41,6 +42,8 @@ def compressing(compression: Compression, error_feedback: bool) -> dict[str, int
 
 def is_sharded(tensor: Tensor) -> bool:
     """Whether it is a DTensor. That module is slow to import, and there can be none unless someone has."""
+    if type(tensor) in _PLAIN:
+        return False
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
