@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
 
 from bench.table import Peer, Row
 from tests.support import torchft

@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 torchft: Any = __import__("torchft.coordination")
-_stores = []
+_stores: list[Any] = []
 
 
 def manager(
@@ -19,7 +19,6 @@ def manager(
     gloo_timeout: float = 5,
     **options: Any,
 ) -> Any:
-    """At Gloo's default timeout of 60 s, a survivor that waits in it outlasts the others' patience, and they exit."""
     distributed: Any = dist
     _stores.append(distributed.TCPStore(host, 0, is_master=True, wait_for_workers=False))
     return torchft.Manager(

@@ -109,7 +109,7 @@ def stalls_ms(
 
 
 def pytorch_stall(cluster: Cluster) -> Iterator[Row]:
-    """With two replicas, since with more, torchft's survivors wait out Gloo's timeout, or time out and exit."""
+    """Two replicas. With more, torchft's survivors wait out Gloo's timeout, or time out and exit."""
     tuned = Setup(TORCHFT, heartbeat_ms=500, gloo_timeout=0.5)
     yield Row(
         "stall after kill -9",

@@ -1,4 +1,7 @@
-"""One of two replicas on a slow link. Usage: slow_loop.py ADDRESS allreduce MIB | diloco | torchft LIGHTHOUSE"""
+"""One of two replicas on a slow link.
+
+Usage: slow_loop.py ADDRESS allreduce MIB | diloco | torchft LIGHTHOUSE
+"""
 
 import importlib
 import json

@@ -17,7 +17,7 @@ class Peer:
 
 @dataclass
 class Row:
-    """Where there are peers, less is better. `limit` is what bare sockets, a plain copy or the link would take."""
+    """Where there are peers, less is better. `limit` is that of bare sockets, a plain copy or the link."""
 
     name: str
     samples: list[float]

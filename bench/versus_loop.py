@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 import convoy.torch
 
@@ -29,7 +29,7 @@ job_numbers = itertools.count()
 
 torch.set_num_threads(1)
 dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=PLACE, world_size=REPLICAS)
-alone = [dist.new_group([place]) for place in range(REPLICAS)][PLACE]
+alone: Any = [dist.new_group([place]) for place in range(REPLICAS)][PLACE]
 
 
 @contextlib.contextmanager
@@ -147,7 +147,7 @@ def time_heals(tensors: int, size: int) -> None:
     def checked(heal: Callable[[contextlib.ExitStack], None]) -> float:
         for number, parameter in enumerate(model):
             parameter.fill_(2 * number + PLACE)
-        # A virtual machine may give idle pages back to its host, after which a first touch costs ten times more.
+        # A virtual machine may give idle pages back to its host, which makes a first touch far slower.
         with mmap.mmap(-1, tensors * size * 5 // 4, mmap.MAP_PRIVATE) as pages:
             pages.madvise(mmap.MADV_HUGEPAGE)
             torch.frombuffer(pages, dtype=torch.uint8).fill_(1)

@@ -69,8 +69,8 @@ def add_python(build: Path, bundle: Path) -> None:
     wheels = Path(sys.prefix) / "wheels-for-bundles"
     for python in PYTHONS:
         if not any(wheels.glob(f"cffi-*-cp{python.replace('.', '')}-*")):
-            output(sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", "--dest", wheels,
-                   "--python-version", python, f"cffi=={version('cffi')}")  # fmt: skip
+            download = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:"]
+            output(*download, "--dest", wheels, "--python-version", python, f"cffi=={version('cffi')}")
     for wheel in wheels.iterdir():
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(bundle / "python")

@@ -1,5 +1,6 @@
 #include "training/shards.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 enum direction { FORWARD, BACKWARD };
@@ -104,6 +105,7 @@ static convoy_status transfer(convoy_pipeline *pipeline, struct action action) {
     convoy_status status = sends ? CONVOY_OK : fill_edge(pipeline, edge, 1);
     if (status || !edge)
         return status;
+    assert(*edge); /* The schedule was checked. */
     convoy_tensor tensor = pipeline->outputs[before];
     tensor.data = (*edge)->data;
     uint32_t peer =
@@ -119,7 +121,7 @@ static convoy_status transfer(convoy_pipeline *pipeline, struct action action) {
 }
 
 static void *data_of(struct buffer **edge) {
-    return edge ? (*edge)->data : NULL;
+    return edge && *edge ? (*edge)->data : NULL;
 }
 
 static convoy_status compute(convoy_pipeline *pipeline, struct action action, uint64_t batch) {

@@ -74,7 +74,7 @@ SCALAR uint32_t encode_byte(float value, float inverse, bool is_fp8) {
 }
 
 SCALAR float decode_byte(uint8_t byte, float scale, bool is_fp8) {
-    int32_t whole = (int8_t)byte,
+    int32_t whole = (byte ^ 0x80) - 0x80,
             code = is_fp8      ? byte & 0x7f
                    : whole < 0 ? -whole
                                : whole,

@@ -265,7 +265,7 @@ static void wait_for_links(struct mesh *mesh, uint64_t deadline_ms) {
     }
     for (uint64_t end = deadline_ms ? clock_us() + SPIN_US : 0; !ready && clock_us() < end;) {
         sched_yield();
-        ready = (over_tcp && mesh_poll(mesh, size, 0)) | look_at_rings(mesh);
+        ready = (over_tcp && mesh_poll(mesh, size, 0)) || look_at_rings(mesh);
     }
     if (!ready) {
         set_asleep(mesh, true);

@@ -1,4 +1,5 @@
 import random
+import re
 import subprocess
 
 from tests.support import schedules
@@ -15,7 +16,7 @@ def test_random_schedules_lower_as_they_do_in_the_installed_pytorch():
         command = [BIN / "convoy", "schedule", "lower", "/dev/stdin", "--max-active-stages", str(limit)]
         ours = subprocess.check_output(command, input=schedules.as_csv(rows), text=True)
         assert ours == schedules.csv_from_pytorch(expected), seed
-        theirs = schedules.as_csv([map(str, row) for row in expected])
+        waiting = re.sub(r"(\d+)REDUCE_GRAD", r"\g<0>,\1WAIT_REDUCE_GRAD", ours)
         subprocess.run(
-            [BIN / "convoy", "schedule", "show", "/dev/stdin"], input=theirs, text=True, check=True
+            [BIN / "convoy", "schedule", "show", "/dev/stdin"], input=waiting, text=True, check=True
         )

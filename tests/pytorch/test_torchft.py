@@ -1,4 +1,4 @@
-"""Stock torchft against our lighthouse. Its rules are put to torchft's own lighthouse too, which is the judge."""
+"""Stock torchft against our lighthouse. Its rules are put to torchft's own too, which is the judge."""
 
 import json
 import signal

@@ -1,4 +1,7 @@
-"""One of two ranks that trace a model sharded with DTensor, split its graph and compare. Usage: traced.py STORE RANK"""
+"""One of two ranks that trace a model sharded with DTensor, split its graph and compare.
+
+Usage: traced.py STORE RANK
+"""
 
 import sys
 

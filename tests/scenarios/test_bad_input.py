@@ -3,12 +3,9 @@
 import json
 import os
 import random
-import re
 import socket
 import stat
 import subprocess
-import urllib.error
-import urllib.request
 
 import pytest
 

@@ -145,7 +145,10 @@ def test_peak_memory_follows_max_active_stages():
             str(active),
         ]
         # A child of this process would start out with its peak.
-        script = "import resource as r, subprocess as s, sys; s.check_call(sys.argv[1:]); print(r.getrusage(-1).ru_maxrss)"
+        script = (
+            "import resource, subprocess, sys; subprocess.check_call(sys.argv[1:]);"
+            " print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+        )
         return (
             int(
                 subprocess.check_output(

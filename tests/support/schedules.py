@@ -1,7 +1,10 @@
 """Random schedules, and PyTorch's own lowering."""
 
+import importlib
 import itertools
 import random
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 
 def draw(seed: int, ranks: int, stages: int, microbatches: int, compounds: float = 0.3) -> list[list[str]]:
@@ -32,19 +35,25 @@ def draw(seed: int, ranks: int, stages: int, microbatches: int, compounds: float
     return rows
 
 
-def as_csv(rows) -> str:
+def as_csv(rows: Iterable[Iterable[str | None]]) -> str:
     return "".join(",".join(cell or "" for cell in row) + "\n" for row in rows)
 
 
-def parse_for_pytorch(rows):
+def parse_for_pytorch(rows: list[list[str]]) -> Any:
     from torch.distributed.pipelining.schedules import _Action
 
     return [[_Action.from_str(cell) for cell in row] for row in rows]
 
 
-def lower_in_pytorch(actions, microbatches: int, max_active_stages: int):
-    from torch.distributed.pipelining import schedules
+def _in_common(row: Any) -> Iterator[Any]:
+    """Releases of PyTorch differ on WAIT_REDUCE_GRAD, and on the order of neighbouring RESHARDs."""
+    actions = (action for action in row if action.computation_type.name != "WAIT_REDUCE_GRAD")
+    for reshards, run in itertools.groupby(actions, lambda action: action.computation_type.name == "RESHARD"):
+        yield from sorted(run, key=lambda action: action.stage_index * reshards)
 
+
+def lower_in_pytorch(actions: Any, microbatches: int, max_active_stages: int) -> Any:
+    schedules: Any = importlib.import_module("torch.distributed.pipelining.schedules")
     parts = [
         (part, rank)
         for rank, row in enumerate(actions)
@@ -56,15 +65,9 @@ def lower_in_pytorch(actions, microbatches: int, max_active_stages: int):
         rank: schedules._add_reduce_grad(schedules._add_unshard_reshard(row, max_active_stages), microbatches)
         for rank, row in enumerate(actions)
     }
+    sharded = {rank: list(_in_common(row)) for rank, row in sharded.items()}
     return list(schedules._add_send_recv(sharded, owners.__getitem__, len(owners)).values())
 
 
-def csv_from_pytorch(lowered) -> str:
-    """Without what releases of PyTorch differ on: WAIT_REDUCE_GRAD, and the order of neighbouring RESHARDs."""
-    rows = []
-    for row in lowered:
-        rows.append([])
-        actions = (action for action in row if not str(action).endswith("WAIT_REDUCE_GRAD"))
-        for reshards, run in itertools.groupby(actions, lambda action: str(action).endswith("RESHARD")):
-            rows[-1] += map(str, sorted(run, key=lambda action: action.stage_index) if reshards else run)
-    return as_csv(rows)
+def csv_from_pytorch(lowered: Any) -> str:
+    return as_csv(map(str, row) for row in lowered)

@@ -27,7 +27,7 @@ static convoy_status find_shape(convoy_schedule *schedule) {
     convoy_schedule_shape *shape = &schedule->shape;
     char what[TEXT_SIZE];
     memset(schedule->rank_of, 0xff, sizeof schedule->rank_of);
-    for (uint16_t rank = 0; rank < shape->ranks; rank++) {
+    for (uint32_t rank = 0; rank < shape->ranks; rank++) {
         const struct row *row = &schedule->rows[rank];
         FOR_EACH_ACTION(row, action) {
             shape->stages = MAX(shape->stages, action->stage + 1U);
@@ -135,7 +135,7 @@ static convoy_status check_rows(struct checker *checker) {
             if (what)
                 return fault(schedule, row, *action, what);
         }
-    for (uint16_t stage = 0; stage < schedule->shape.stages; stage++)
+    for (uint32_t stage = 0; stage < schedule->shape.stages; stage++)
         for (uint32_t microbatch = 0; microbatch < schedule->shape.microbatches; microbatch++) {
             char text[ACTION_TEXT_SIZE];
             enum deed missing = find_missing(checker, (struct action){DO_F, false, stage, microbatch});

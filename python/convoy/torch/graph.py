@@ -88,7 +88,7 @@ def _build(
 
 
 def split(module: fx.GraphModule, num_params: int, num_grads: int) -> Pieces:
-    """The first `num_params` inputs are sharded parameters, and the first `num_grads` outputs their gradients."""
+    """The first `num_params` inputs are sharded parameters; the first `num_grads` outputs, gradients."""
     inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
     nodes = inputs + [node for node in module.graph.nodes if node.op not in ("placeholder", "output")]
     outputs: list[Any] = torch.utils._pytree.tree_leaves(module.graph.output_node().args)

@@ -60,7 +60,7 @@ def _copied_part(name: str, what: str, save: Callable[[], dict[str, Any]]) -> Pa
 
 
 def model_parts(model: nn.Module) -> list[Part]:
-    """Parameters are replicated. The rest of the state dict may differ, and loading it runs the model's hooks."""
+    """Parameters are replicated. The rest of the state dict may differ, and its load runs the hooks."""
 
     def split(whole: dict[str, Any], parameters: bool) -> dict[str, Any]:
         return {name: value for name, value in whole.items() if isinstance(value, nn.Parameter) == parameters}

@@ -106,8 +106,8 @@ def decode(
     borrow: bool = False,
     gpu: torch.device = tensors.CPU,
 ) -> Any:
-    """`find` gives flat tensors by name. With `borrow`, the result may share their memory. Otherwise those that
-    were on a GPU go to `gpu`."""
+    """`find` gives flat tensors by name. With `borrow`, the result may share their memory. Otherwise those
+    that were on a GPU go to `gpu`."""
 
     def tensor(
         device: torch.device, name: str, dtype: str, shape: list[int], stride: list[int], *spread: Any

@@ -63,7 +63,7 @@ def sharded_like(model: Any, part: Tensor, shape: Any = None, stride: Any = None
 
 
 def layout_in_whole(tensor: Any) -> Tensor | None:
-    """Where this rank's part of a DTensor begins, then the whole's shape. None unless it is a run of whole rows."""
+    """Where this rank's part of a DTensor begins, then the whole's shape. None unless it is whole rows."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset as locate
 
     plain = all(
