@@ -125,7 +125,9 @@ def test_stock_torchft_trains_through_a_kill_and_a_heal(cluster):
             3,
             cluster.address,
         ]
-        return cluster.spawn(f"torchft-{place}", command, OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME="lo")
+        return cluster.spawn(
+            f"torchft-{place}", command, OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME="lo", GLOO_TIMEOUT=5
+        )
 
     a, b, c = map(start, range(3))
     a.await_commit(contributors=3, patience=120)
