@@ -66,10 +66,12 @@ ssize_t send_with_descriptor(int socket, const void *bytes, size_t size, int des
 ssize_t receive_with_descriptor(int socket, void *bytes, size_t size, int *descriptor) {
     union control control;
     /* With room for exactly one, or none, the system closes any others. */
-    struct msghdr message = {
-        .msg_iov = &(struct iovec){bytes, size}, 1, &control, *descriptor < 0 ? CMSG_LEN(sizeof(int)) : 0};
+    struct msghdr message = {.msg_iov = &(struct iovec){bytes, size},
+                             1,
+                             &control,
+                             descriptor && *descriptor < 0 ? CMSG_LEN(sizeof(int)) : 0};
     ssize_t count = recvmsg(socket, &message, MSG_CMSG_CLOEXEC);
-    if (count >= 0 && message.msg_controllen >= CMSG_LEN(sizeof(int)) &&
+    if (descriptor && count >= 0 && message.msg_controllen >= CMSG_LEN(sizeof(int)) &&
         control.header.cmsg_type == SCM_RIGHTS)
         memcpy(descriptor, CMSG_DATA(&control.header), sizeof *descriptor);
     return count;

@@ -18,6 +18,7 @@ bool local_is(int socket);
 
 /* On any socket. `descriptor` may be -1, and a received one replaces it only if it is. */
 ssize_t send_with_descriptor(int socket, const void *bytes, size_t size, int descriptor);
+/* With NULL, any descriptor that comes is dropped. */
 ssize_t receive_with_descriptor(int socket, void *bytes, size_t size, int *descriptor);
 
 #endif

@@ -74,7 +74,7 @@ static convoy_status call(struct mesh *mesh, uint32_t peer, struct error *error)
         link->greeted = greet(membership, link->socket, peer, -1);
         return link->greeted || errno == EAGAIN ? CONVOY_OK : mesh_link_failed(mesh, peer, errno, error);
     }
-    if (!hear(link->socket, &link->reply, &link->reply_received, &link->socket /* So that none is taken. */))
+    if (!hear(link->socket, &link->reply, &link->reply_received, NULL))
         return mesh_link_failed(mesh, peer, errno, error);
     if (link->reply_received < sizeof link->reply)
         return CONVOY_OK;

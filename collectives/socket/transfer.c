@@ -218,17 +218,20 @@ convoy_status mesh_watch(struct mesh *mesh, struct error *error) {
     return mesh_find_hangups(mesh, error) ? error->status : check_links(mesh, clock_ms(), error);
 }
 
+static bool unblock(struct link *link, struct flow *flow) {
+    if (!link->rings.shared || !flow->blocked || !rings_can_move(&link->rings, flow == &link->out))
+        return false;
+    flow->blocked = false;
+    return true;
+}
+
 /* Returns whether any flow over shared memory can go on. */
 static bool look_at_rings(struct mesh *mesh) {
     bool any = false;
     FOR_EACH_PEER(mesh, peer) {
         struct link *link = &mesh->links[peer];
-        for (struct flow *flow = &link->out; link->rings.shared && flow;
-             flow = flow == &link->out ? &link->in : NULL)
-            if (flow->blocked && rings_can_move(&link->rings, flow == &link->out)) {
-                flow->blocked = false;
-                any = true;
-            }
+        any |= unblock(link, &link->out);
+        any |= unblock(link, &link->in);
     }
     return any;
 }
