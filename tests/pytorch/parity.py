@@ -3,6 +3,7 @@ Usage: parity.py PLACE RENDEZVOUS_FILE COMPILER_BACKEND, in two processes."""
 
 import contextlib
 import json
+import os
 import sys
 
 import torch
@@ -84,3 +85,5 @@ try:
 except convoy.ConvoyError as error:
     print(error, file=sys.stderr)
 dist.destroy_process_group()
+# PyTorch aborts if a thread of its Gloo lets go of a tensor while the interpreter is shutting down.
+os._exit(0)

@@ -3,6 +3,7 @@
 Usage: traced.py STORE RANK
 """
 
+import os
 import sys
 
 import torch
@@ -67,3 +68,5 @@ for recomputes in (False, True):
         torch.testing.assert_close((*epilogue(*unreduced), outputs), traced(*parts, *others), rtol=0, atol=0)
         torch.testing.assert_close((*epilogue(*unreduced), outputs), expected)
 dist.destroy_process_group()
+# PyTorch aborts if a thread of its Gloo lets go of a tensor while the interpreter is shutting down.
+os._exit(0)
