@@ -1,11 +1,7 @@
 #include "base/thread.h"
 
-#include "base/alloc.h"
 #include "base/clock.h"
-#include <sched.h>
 #include <string.h>
-
-enum { TEAM_LIMIT = 8 };
 
 sigset_t signals_block(void) {
     sigset_t all, previous;
@@ -32,18 +28,4 @@ convoy_status thread_start(pthread_t *thread, const char *name, void *(*run)(voi
 void thread_wait(pthread_cond_t *condition, pthread_mutex_t *lock, uint64_t deadline_ms) {
     struct timespec deadline = clock_timespec(deadline_ms);
     pthread_cond_clockwait(condition, lock, CLOCK_MONOTONIC, &deadline);
-}
-
-void thread_team(size_t bytes, void *(*run)(void *), void *argument) {
-    cpu_set_t allowed;
-    size_t cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? (size_t)CPU_COUNT(&allowed) : 1;
-    size_t wanted = MIN(MIN(cores, TEAM_LIMIT), bytes / (8 * MIB));
-    pthread_t helpers[TEAM_LIMIT];
-    size_t started = 0;
-    struct error ignored;
-    while (started + 1 < wanted && !thread_start(&helpers[started], "convoy-team", run, argument, &ignored))
-        started++;
-    run(argument);
-    while (started > 0)
-        pthread_join(helpers[--started], NULL);
 }

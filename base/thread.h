@@ -15,8 +15,4 @@ convoy_status thread_start(pthread_t *thread, const char *name, void *(*run)(voi
 /* Returns once the condition is signalled or clock_ms reaches the deadline. */
 void thread_wait(pthread_cond_t *condition, pthread_mutex_t *lock, uint64_t deadline_ms);
 
-/* Runs `run` on this thread and on helpers, as many in all as are worth it for moving `bytes`. The runs
- * share out the work among themselves, so it does not matter if a helper cannot start. */
-void thread_team(size_t bytes, void *(*run)(void *), void *argument);
-
 #endif

@@ -66,7 +66,7 @@ static void bare_step(void) {
 static void our_copy(void) {
     struct snapshot *snapshot = NULL;
     struct error error;
-    REQUIRE(snapshot_take(&(struct position){.ranks = 1}, &(struct named_tensor){"state", gradient}, 1,
+    REQUIRE(snapshot_take(&(struct position){.ranks = 1}, &(convoy_parameter){"state", gradient}, 1,
                           &snapshot, &error));
     snapshot_release(snapshot);
 }

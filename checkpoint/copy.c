@@ -1,9 +1,8 @@
 #include "checkpoint/copy.h"
 
 #include "base/alloc.h"
-#include "base/thread.h"
+#include "base/team.h"
 #include "collectives/device/device.h"
-#include <stdatomic.h>
 #include <string.h>
 
 /* A thread takes several chunks at once, or two would wait on the first touch of the same huge page. */
@@ -15,9 +14,6 @@ struct work {
     bool on_device;
     void (*copied)(void *context, size_t chunk);
     void *context;
-    atomic_size_t next_chunk;
-    atomic_bool failed;
-    struct error *error; /* Written by the thread that sets `failed`. */
 };
 
 /* Each thread has a stream of its own, so the GPU copies for one while the others work on what has come. */
@@ -27,7 +23,7 @@ struct cursor {
     void *stream;
 };
 
-static void copy_span(struct work *work, struct cursor *cursor, size_t at, size_t end) {
+static void copy_span(struct cursor *cursor, size_t at, size_t end) {
     while (at < end) {
         while (cursor->start + cursor->copy->size <= at)
             cursor->start += cursor->copy++->size;
@@ -39,36 +35,36 @@ static void copy_span(struct work *work, struct cursor *cursor, size_t at, size_
             memcpy((char *)copy->to + offset, (const char *)copy->from + offset, size);
         at += size;
     }
-    struct error error;
-    if (work->on_device && gpu->drain(cursor->stream, &error) && !atomic_exchange(&work->failed, true))
-        *work->error = error;
 }
 
-static void *copy_chunks(void *argument) {
-    struct work *work = argument;
+static convoy_status copy_chunks(struct team *team, void *context, struct error *error) {
+    const struct work *work = context;
     struct cursor cursor = {work->copies, 0, work->on_device ? gpu->stream_create() : NULL};
-    size_t chunks = howmany(work->total, work->chunk_bytes), span = work->on_device ? CHUNKS_PER_TURN : 1;
-    for (size_t first; (first = atomic_fetch_add(&work->next_chunk, CHUNKS_PER_TURN)) < chunks;)
-        for (size_t chunk = first; chunk < MIN(chunks, first + CHUNKS_PER_TURN); chunk++) {
-            if (chunk % span == 0)
-                copy_span(work, &cursor, chunk * work->chunk_bytes,
+    size_t span = work->on_device ? CHUNKS_PER_TURN : 1;
+    convoy_status status = CONVOY_OK;
+    for (size_t first, end; !status && team_take(team, &first, &end);)
+        for (size_t chunk = first; !status && chunk < end; chunk++) {
+            if (chunk % span == 0) {
+                copy_span(&cursor, chunk * work->chunk_bytes,
                           MIN(work->total, (chunk + span) * work->chunk_bytes));
+                status = work->on_device ? gpu->drain(cursor.stream, error) : CONVOY_OK;
+            }
             if (work->copied)
                 work->copied(work->context, chunk);
         }
     if (work->on_device)
         gpu->stream_destroy(cursor.stream);
-    return NULL;
+    return status;
 }
 
 convoy_status copy_all(const struct copy *copies, size_t count, size_t chunk_bytes,
                        void (*copied)(void *context, size_t chunk), void *context, struct error *error) {
-    struct work work = {copies, .chunk_bytes = chunk_bytes, .copied = copied, .context = context,
-                        .error = error};
+    struct work work = {copies, .chunk_bytes = chunk_bytes, .copied = copied, .context = context};
     for (size_t i = 0; i < count; i++) {
         work.total += copies[i].size;
         work.on_device |= copies[i].on_device;
     }
-    thread_team(work.total, copy_chunks, &work);
-    return atomic_load(&work.failed) ? error->status : CONVOY_OK;
+    struct team_task task = {howmany(work.total, chunk_bytes), CHUNKS_PER_TURN, work.total, copy_chunks,
+                             &work};
+    return team_run(&task, error);
 }

@@ -44,7 +44,7 @@ static bool read_layout(const convoy_tensor *layout, struct part *part) {
 }
 
 static convoy_status list_parts(struct joiner *joiner, const struct snapshot *shard) {
-    for (const struct named_tensor *entry = shard->tensors; entry < shard->tensors + shard->tensor_count;
+    for (const convoy_parameter *entry = shard->tensors; entry < shard->tensors + shard->tensor_count;
          entry++) {
         char name[TENSOR_NAME_SIZE + sizeof SHARD_SUFFIX];
         size_t length = strlen(entry->name), stem = length - MIN(length, strlen(SHARD_SUFFIX));

@@ -1,7 +1,7 @@
 #include "checkpoint/fetch.h"
 
 #include "base/clock.h"
-#include "base/thread.h"
+#include "base/team.h"
 #include "checkpoint/serve.h"
 #include "transport/http_client.h"
 #include <stdlib.h>
@@ -12,22 +12,17 @@ struct transfer {
     const struct fetch *fetch;
     struct http_source source;
     struct snapshot *snapshot;
-    atomic_size_t next_chunk, received;
+    atomic_size_t received;
     atomic_uint_fast64_t logged_ms;
-    atomic_bool failed;
-    struct error error; /* Written by whoever sets `failed`. */
 };
 
 /* One thread's share. It verifies each chunk as it completes, while it is in the cache. */
 struct worker {
     struct transfer *transfer;
+    const struct team *team;
     size_t chunk, arrived_until;
+    struct error damage;
 };
-
-static void give_up(struct transfer *transfer, const struct error *error) {
-    if (!atomic_exchange(&transfer->failed, true))
-        transfer->error = *error;
-}
 
 static void log_progress(struct transfer *transfer, size_t bytes) {
     size_t received = atomic_fetch_add(&transfer->received, bytes) + bytes;
@@ -42,36 +37,40 @@ static bool watch_data(void *context, size_t bytes) {
     struct transfer *transfer = worker->transfer;
     const struct snapshot *snapshot = transfer->snapshot;
     worker->arrived_until += bytes;
-    for (struct error error; worker->chunk < snapshot_chunk_count(snapshot) &&
-                             snapshot_chunk_start(snapshot, worker->chunk + 1) <= worker->arrived_until;)
-        if (snapshot_verify_chunk(snapshot, worker->chunk++, &error))
-            give_up(transfer, &error);
+    for (; snapshot_chunk_start(snapshot, worker->chunk + 1) <= worker->arrived_until &&
+           worker->chunk < snapshot_chunk_count(snapshot);
+         worker->chunk++)
+        if (snapshot_verify_chunk(snapshot, worker->chunk, &worker->damage))
+            return false;
     log_progress(transfer, bytes);
-    return !atomic_load(&transfer->failed) && transfer->fetch->watch(transfer->fetch->context, bytes);
+    return !team_has_failed(worker->team) && transfer->fetch->watch(transfer->fetch->context, bytes);
 }
 
-static void *fetch_ranges(void *argument) {
-    struct transfer *transfer = argument;
+static convoy_status get_published(struct http_client *client, size_t start, size_t size, void *buffer,
+                                   struct error *error) {
+    convoy_status status = http_get_range(client, start, size, buffer, error);
+    return status == CONVOY_PENDING ? fail(error, CONVOY_UNREACHABLE, "the source withdrew its snapshot")
+                                    : status;
+}
+
+static convoy_status fetch_ranges(struct team *team, void *context, struct error *error) {
+    struct transfer *transfer = context;
     struct snapshot *snapshot = transfer->snapshot;
-    struct worker worker = {.transfer = transfer};
+    struct worker worker = {transfer, team};
     struct http_source source = transfer->source;
     source.watch = watch_data;
     source.context = &worker;
     struct http_client *client = NULL;
-    struct error error;
-    convoy_status status = http_client_create(&source, &client, &error);
-    while (!status && (worker.chunk = atomic_fetch_add(&transfer->next_chunk, CHUNKS_PER_RANGE)) <
-                          snapshot_chunk_count(snapshot)) {
+    convoy_status status = http_client_create(&source, &client, error);
+    for (size_t end; !status && team_take(team, &worker.chunk, &end);) {
         size_t start = worker.arrived_until = snapshot_chunk_start(snapshot, worker.chunk);
-        size_t end = snapshot_chunk_start(snapshot, worker.chunk + CHUNKS_PER_RANGE);
-        status = http_get_range(client, start, end - start, snapshot->bytes + start, &error);
+        status = get_published(client, start, snapshot_chunk_start(snapshot, end) - start,
+                               snapshot->bytes + start, error);
     }
-    if (status == CONVOY_PENDING)
-        error_set(&error, CONVOY_UNREACHABLE, "the source withdrew its snapshot");
-    if (status)
-        give_up(transfer, &error);
     http_client_destroy(client);
-    return NULL;
+    if (worker.damage.status)
+        *error = worker.damage;
+    return status ? error->status : CONVOY_OK;
 }
 
 /* The source publishes once it has made its copy, which may well be after we first ask. */
@@ -93,9 +92,7 @@ static convoy_status fetch_head(struct transfer *transfer, struct http_client *c
     if (await_prefix(client, transfer->fetch, prefix, error) || snapshot_head_size(prefix, &size, error))
         return error->status;
     uint8_t *head = malloc(size);
-    convoy_status status = head ? http_get_range(client, 0, size, head, error) : fail_memory(error);
-    if (status == CONVOY_PENDING)
-        status = fail(error, CONVOY_UNREACHABLE, "the source withdrew its snapshot");
+    convoy_status status = head ? get_published(client, 0, size, head, error) : fail_memory(error);
     if (!status)
         status = snapshot_from_head(&(struct snapshot_head){head, size}, &transfer->snapshot, error);
     free(head);
@@ -118,9 +115,9 @@ convoy_status snapshot_fetch(const struct fetch *fetch, struct snapshot **fetche
     http_client_destroy(client);
     if (!failed) {
         atomic_store(&transfer.logged_ms, clock_ms());
-        thread_team(transfer.snapshot->size, fetch_ranges, &transfer);
-        failed = atomic_load(&transfer.failed);
-        *error = transfer.error;
+        struct team_task task = {snapshot_chunk_count(transfer.snapshot), CHUNKS_PER_RANGE,
+                                 transfer.snapshot->size, fetch_ranges, &transfer};
+        failed = team_run(&task, error);
     }
     if (failed) {
         snapshot_release(transfer.snapshot);

@@ -1,7 +1,7 @@
 #include "checkpoint/load.h"
 
 #include "base/file.h"
-#include "base/thread.h"
+#include "base/team.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
@@ -15,9 +15,6 @@ struct reading {
     const struct load *load;
     int file;
     struct snapshot *snapshot;
-    atomic_size_t next_chunk;
-    atomic_bool failed;
-    struct error error; /* Written by whoever sets `failed`. */
 };
 
 convoy_status snapshot_unreadable(struct error *error) {
@@ -47,19 +44,16 @@ static void drop_pages(const struct snapshot *snapshot, size_t first_chunk, size
         madvise(snapshot->bytes + start, end - start, MADV_DONTNEED);
 }
 
-static void *read_chunks(void *argument) {
-    struct reading *reading = argument;
-    size_t count = snapshot_chunk_count(reading->snapshot);
-    struct error error;
-    for (size_t first; (first = atomic_fetch_add(&reading->next_chunk, CHUNKS_PER_TURN)) < count;) {
-        for (size_t chunk = first;
-             chunk < MIN(count, first + CHUNKS_PER_TURN) && !atomic_load(&reading->failed); chunk++)
-            if (read_chunk(reading, chunk, &error) && !atomic_exchange(&reading->failed, true))
-                reading->error = error;
+static convoy_status read_chunks(struct team *team, void *context, struct error *error) {
+    const struct reading *reading = context;
+    for (size_t first, end; team_take(team, &first, &end);) {
+        for (size_t chunk = first; chunk < end; chunk++)
+            if (read_chunk(reading, chunk, error))
+                return error->status;
         if (reading->load->extent == LOAD_TO_VERIFY)
-            drop_pages(reading->snapshot, first, first + CHUNKS_PER_TURN);
+            drop_pages(reading->snapshot, first, end);
     }
-    return NULL;
+    return CONVOY_OK;
 }
 
 static convoy_status read_head(struct reading *reading, size_t file_size, struct error *error) {
@@ -90,9 +84,9 @@ convoy_status snapshot_load(const struct load *load, struct snapshot **loaded, s
     if (!status && load->inspect)
         status = load->inspect(load->context, reading.snapshot, error);
     if (!status && load->extent != LOAD_HEAD) {
-        thread_team(file_size, read_chunks, &reading);
-        *error = reading.error;
-        status = error->status;
+        size_t chunks = snapshot_chunk_count(reading.snapshot);
+        status =
+            team_run(&(struct team_task){chunks, CHUNKS_PER_TURN, file_size, read_chunks, &reading}, error);
     }
     close(reading.file);
     if (status)

@@ -68,7 +68,7 @@ static bool read_shape(const json_t *shape, convoy_tensor *tensor) {
 }
 
 /* Until the data has memory, `data` holds the tensor's offset in it. */
-static size_t offset_of(const struct named_tensor *entry) {
+static size_t offset_of(const convoy_parameter *entry) {
     return (size_t)entry->tensor.data;
 }
 
@@ -93,7 +93,7 @@ static convoy_status read_tensor(const char *name, json_t *entry, convoy_tensor 
 }
 
 static int compare_places(const void *first, const void *second) {
-    const struct named_tensor *a = first, *b = second;
+    const convoy_parameter *a = first, *b = second;
     if (offset_of(a) != offset_of(b))
         return offset_of(a) < offset_of(b) ? -1 : 1;
     return (a->tensor.count > 0) - (b->tensor.count > 0);
@@ -109,7 +109,7 @@ static convoy_status read_tensors(json_t *header, struct snapshot *snapshot, str
         const char *name = json_object_iter_key(item);
         if (!strcmp(name, "__metadata__"))
             continue;
-        struct named_tensor *entry = &snapshot->tensors[snapshot->tensor_count++];
+        convoy_parameter *entry = &snapshot->tensors[snapshot->tensor_count++];
         entry->name = names;
         names = stpcpy(names, name) + 1;
         if (read_tensor(name, json_object_iter_value(item), &entry->tensor, error))
@@ -117,7 +117,7 @@ static convoy_status read_tensors(json_t *header, struct snapshot *snapshot, str
     }
     qsort(snapshot->tensors, snapshot->tensor_count, sizeof *snapshot->tensors, compare_places);
     size_t end = 0;
-    for (const struct named_tensor *entry = snapshot->tensors;
+    for (const convoy_parameter *entry = snapshot->tensors;
          entry < snapshot->tensors + snapshot->tensor_count; entry++) {
         if (offset_of(entry) != end)
             return malformed(error, "\"%s\" does not begin where the tensor before it ends", entry->name);

@@ -34,15 +34,15 @@ uint64_t snapshot_chunk_checksum(const struct snapshot *snapshot, size_t chunk) 
 }
 
 static int compare_names(const void *a, const void *b) {
-    return strcmp(((const struct named_tensor *)a)->name, ((const struct named_tensor *)b)->name);
+    return strcmp(((const convoy_parameter *)a)->name, ((const convoy_parameter *)b)->name);
 }
 
-void tensors_sort(struct named_tensor *tensors, size_t count) {
+void tensors_sort(convoy_parameter *tensors, size_t count) {
     if (count)
         qsort(tensors, count, sizeof *tensors, compare_names);
 }
 
-size_t tensors_lower_bound(const struct named_tensor *tensors, size_t count, const char *name) {
+size_t tensors_lower_bound(const convoy_parameter *tensors, size_t count, const char *name) {
     size_t low = 0;
     for (size_t high = count; low < high;) {
         size_t middle = low + (high - low) / 2;
@@ -54,7 +54,7 @@ size_t tensors_lower_bound(const struct named_tensor *tensors, size_t count, con
     return low;
 }
 
-const convoy_tensor *tensors_find(const struct named_tensor *tensors, size_t count, const char *name) {
+const convoy_tensor *tensors_find(const convoy_parameter *tensors, size_t count, const char *name) {
     size_t index = tensors_lower_bound(tensors, count, name);
     return index < count && !strcmp(tensors[index].name, name) ? &tensors[index].tensor : NULL;
 }

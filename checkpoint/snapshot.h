@@ -14,11 +14,6 @@ enum {
     TENSOR_NAME_SIZE = 1025,
 };
 
-struct named_tensor {
-    const char *name;
-    convoy_tensor tensor;
-};
-
 /* Where in training a snapshot was taken. */
 struct position {
     struct tag tag;
@@ -41,14 +36,14 @@ struct snapshot {
     size_t size, data_offset;
     bool pinned;
     struct position position;
-    struct named_tensor *tensors; /* Sorted by name; they point into `bytes`. Only in one that was read. */
+    convoy_parameter *tensors; /* Sorted by name; they point into `bytes`. Only in one that was read. */
     size_t tensor_count;
     char *names;
     uint64_t *checksums; /* Of the data's chunks. Only in one that was read. */
 };
 
 /* Copies the tensors, whose names must differ and whose streams must have been drained. */
-convoy_status snapshot_take(const struct position *position, const struct named_tensor *tensors, size_t count,
+convoy_status snapshot_take(const struct position *position, const convoy_parameter *tensors, size_t count,
                             struct snapshot **snapshot, struct error *error);
 
 struct snapshot_head {
@@ -86,9 +81,9 @@ struct snapshot *snapshot_retain(struct snapshot *snapshot);
 void snapshot_release(struct snapshot *snapshot);
 
 /* Lists of named tensors. */
-void tensors_sort(struct named_tensor *tensors, size_t count);
+void tensors_sort(convoy_parameter *tensors, size_t count);
 /* In a sorted list: the index of the first name that is not before `name`. */
-size_t tensors_lower_bound(const struct named_tensor *tensors, size_t count, const char *name);
-const convoy_tensor *tensors_find(const struct named_tensor *tensors, size_t count, const char *name);
+size_t tensors_lower_bound(const convoy_parameter *tensors, size_t count, const char *name);
+const convoy_tensor *tensors_find(const convoy_parameter *tensors, size_t count, const char *name);
 
 #endif

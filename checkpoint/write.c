@@ -25,7 +25,7 @@ static void print_position(FILE *out, const struct position *position, size_t ch
     fputs("\"}", out);
 }
 
-static bool print_tensor(FILE *out, const struct named_tensor *entry, size_t offset) {
+static bool print_tensor(FILE *out, const convoy_parameter *entry, size_t offset) {
     static const char *const dtypes[] = FORMAT_DTYPES;
     const convoy_tensor *tensor = &entry->tensor;
     json_t *name = json_string(entry->name);
@@ -41,7 +41,7 @@ static bool print_tensor(FILE *out, const struct named_tensor *entry, size_t off
 
 /* Wider types go first, which aligns every tensor without the gaps that safetensors forbids. Returns the
  * header, or NULL, and lists the copies to make in the order of the file. */
-static char *lay_out(const struct position *position, const struct named_tensor *tensors, size_t count,
+static char *lay_out(const struct position *position, const convoy_parameter *tensors, size_t count,
                      struct copy *copies, size_t *data_size) {
     for (size_t i = 0; i < count; i++)
         *data_size += tensor_bytes(&tensors[i].tensor);
@@ -114,7 +114,7 @@ static convoy_status fill(struct snapshot *snapshot, const char *header, struct 
     return CONVOY_OK;
 }
 
-convoy_status snapshot_take(const struct position *position, const struct named_tensor *tensors, size_t count,
+convoy_status snapshot_take(const struct position *position, const convoy_parameter *tensors, size_t count,
                             struct snapshot **taken, struct error *error) {
     struct snapshot *snapshot = snapshot_create();
     struct copy *copies = calloc(count + 1, sizeof *copies);

@@ -1,64 +1,11 @@
 #include "manager/state.h"
 
-#include "base/hash.h"
-#include "checkpoint/copy.h"
+#include "checkpoint/digest.h"
 #include "checkpoint/load.h"
-#include "collectives/device/device.h"
 #include <stdlib.h>
 #include <string.h>
 
 enum { REPLICATED, LOCAL };
-
-static void list_free(convoy_state *list) {
-    for (size_t i = 0; i < list->count; i++)
-        free((char *)list->tensors[i].name);
-    free(list->tensors);
-}
-
-static convoy_status check_name(const char *prefix, const char *name, struct error *error) {
-    if (text_is_name(name, TENSOR_NAME_SIZE - strlen(prefix)) && strcmp(name, "__metadata__") != 0)
-        return CONVOY_OK;
-    return fail(
-        error, CONVOY_INVALID,
-        "\"%s%.80s\" cannot name state: use 1 to 1,024 bytes of printable UTF-8, and not __metadata__",
-        prefix, name ? name : "");
-}
-
-static convoy_status list_add(convoy_state *list, const char *prefix, const char *name,
-                              const convoy_tensor *tensor, struct error *error) {
-    char *whole = NULL;
-    if (check_name(prefix, name, error) || tensor_check(tensor, name, error) ||
-        device_check(tensor, name, error))
-        return error->status;
-    if (!array_reserve(&list->tensors, &list->capacity, list->count + 1, sizeof *list->tensors) ||
-        asprintf(&whole, "%s%s", prefix, name) < 0)
-        return fail_memory(error);
-    list->tensors[list->count++] = (struct named_tensor){whole, *tensor};
-    return CONVOY_OK;
-}
-
-convoy_status convoy_state_put(convoy_state *state, const char *name, const convoy_tensor *tensor) {
-    return state->error.status ? state->error.status
-                               : list_add(state, state->prefix, name, tensor, &state->error);
-}
-
-size_t convoy_state_count(const convoy_state *state) {
-    return state->count;
-}
-
-const convoy_tensor *convoy_state_at(const convoy_state *state, size_t index, const char **name) {
-    if (index >= state->count)
-        return NULL;
-    if (name)
-        *name = state->tensors[index].name + strlen(state->prefix);
-    return &state->tensors[index].tensor;
-}
-
-const convoy_tensor *convoy_state_find(const convoy_state *state, const char *name) {
-    char whole[TENSOR_NAME_SIZE + 1];
-    snprintf(whole, sizeof whole, "%s%s", state->prefix, name);
-    return tensors_find(state->tensors, state->count, whole);
-}
 
 static convoy_status check_unsealed(const struct state *state, struct error *error) {
     return state->sealed ? fail(error, CONVOY_INVALID, "track all state before the first convoy_next_step")
@@ -85,7 +32,7 @@ static const struct state_provider *provider_of(const struct state *state, const
 convoy_status state_track_callbacks(struct state *state, const char *name,
                                     const convoy_state_callbacks *callbacks, struct error *error) {
     char *prefix = NULL;
-    if (check_unsealed(state, error) || check_name("", name, error))
+    if (check_unsealed(state, error) || list_check_name("", name, error))
         return error->status;
     if (!callbacks || !callbacks->save || !callbacks->load)
         return fail(error, CONVOY_INVALID, "\"%s\" needs both a save and a load callback", name);
@@ -106,7 +53,7 @@ bool state_is_empty(const struct state *state) {
     return !state->tracked[REPLICATED].count && !state->tracked[LOCAL].count && !state->provider_count;
 }
 
-static convoy_status sort_unique(struct named_tensor *tensors, size_t count, struct error *error) {
+static convoy_status sort_unique(convoy_parameter *tensors, size_t count, struct error *error) {
     tensors_sort(tensors, count);
     for (size_t i = 1; i < count; i++)
         if (!strcmp(tensors[i - 1].name, tensors[i].name))
@@ -147,7 +94,7 @@ void state_free(struct state *state) {
 
 /* All of the state, sorted by name. */
 struct inventory {
-    struct named_tensor *tensors;
+    convoy_parameter *tensors;
     size_t count;
     convoy_state saved; /* Owns the names that came from callbacks. */
 };
@@ -155,20 +102,6 @@ struct inventory {
 static void inventory_free(struct inventory *inventory) {
     free(inventory->tensors);
     list_free(&inventory->saved);
-}
-
-/* Waits for the caller's work on the GPU. Between steps no stream of the caller's waits for a collective. */
-static convoy_status drain_streams(const struct named_tensor *tensors, size_t count, struct error *error) {
-    const convoy_tensor *last = NULL;
-    for (size_t i = 0; i < count; i++) {
-        const convoy_tensor *tensor = &tensors[i].tensor;
-        if (!on_device(tensor) || (last && last->stream == tensor->stream))
-            continue;
-        if (gpu->drain(tensor->stream, error))
-            return error->status;
-        last = tensor;
-    }
-    return CONVOY_OK;
 }
 
 static convoy_status take_inventory(const struct state *state, bool local_too, struct inventory *inventory,
@@ -194,24 +127,16 @@ static convoy_status take_inventory(const struct state *state, bool local_too, s
             inventory->tensors[inventory->count++] = lists[list]->tensors[i];
     if (sort_unique(inventory->tensors, inventory->count, error))
         return error->status;
-    return drain_streams(inventory->tensors, inventory->count, error);
+    return tensors_drain(inventory->tensors, inventory->count, error);
 }
 
 convoy_status state_hash(const struct state *state, uint64_t *hash, struct error *error) {
     struct inventory inventory = {0};
     convoy_status status = take_inventory(state, false, &inventory, error);
-    struct device_hash on_gpu = {0};
-    *hash = 0;
-    for (size_t i = 0; !status && i < inventory.count; i++) {
-        const struct named_tensor *entry = &inventory.tensors[i];
-        *hash = hash_bytes(entry->name, strlen(entry->name), *hash);
-        if (on_device(&entry->tensor))
-            status = device_hash_add(&on_gpu, &entry->tensor, *hash, error);
-        else
-            *hash = hash_bytes(entry->tensor.data, tensor_bytes(&entry->tensor), *hash);
-    }
+    if (!status)
+        status = tensors_digest(inventory.tensors, inventory.count, hash, error);
     inventory_free(&inventory);
-    return device_hash_finish(&on_gpu, hash, error) ? error->status : status;
+    return status;
 }
 
 convoy_status state_snapshot(const struct state *state, const struct position *position,
@@ -229,7 +154,7 @@ convoy_status state_match(const struct state *state, const struct snapshot *snap
     char our_shape[TENSOR_TEXT_SIZE], their_shape[TENSOR_TEXT_SIZE];
     for (int local = REPLICATED; local <= LOCAL; local++)
         for (size_t i = 0; i < state->tracked[local].count; i++) {
-            const struct named_tensor *entry = &state->tracked[local].tensors[i];
+            const convoy_parameter *entry = &state->tracked[local].tensors[i];
             const convoy_tensor *found = tensors_find(snapshot->tensors, snapshot->tensor_count, entry->name);
             if (found ? !tensor_alike(found, &entry->tensor) : whole)
                 return fail(error, CONVOY_MISMATCH, "%s tracks \"%s\" as %s, but %s has %s", ours,
@@ -260,23 +185,11 @@ static convoy_status load_provider(const struct state_provider *provider, const 
 
 convoy_status state_restore(const struct state *state, const struct snapshot *snapshot, bool whole,
                             struct error *error) {
-    for (int local = REPLICATED; local <= LOCAL; local++)
-        if (drain_streams(state->tracked[local].tensors, state->tracked[local].count, error))
-            return error->status;
-    struct copy *copies = calloc(snapshot->tensor_count + 1, sizeof *copies);
-    if (!copies)
-        return fail_memory(error);
-    size_t count = 0;
-    for (int local = REPLICATED; local <= LOCAL; local++)
-        for (size_t i = 0; i < state->tracked[local].count; i++) {
-            const struct named_tensor *entry = &state->tracked[local].tensors[i];
-            const convoy_tensor *from = tensors_find(snapshot->tensors, snapshot->tensor_count, entry->name);
-            if (from)
-                copies[count++] = (struct copy){entry->tensor.data, from->data, tensor_bytes(from),
-                                                on_device(&entry->tensor)};
-        }
-    convoy_status status = copy_all(copies, count, SNAPSHOT_CHUNK_BYTES, NULL, NULL, error);
-    free(copies);
+    convoy_state view = {snapshot->tensors, snapshot->tensor_count, .prefix = ""};
+    convoy_status status = CONVOY_OK;
+    for (int local = REPLICATED; !status && local <= LOCAL; local++)
+        status =
+            list_copy_out(&view, state->tracked[local].tensors, state->tracked[local].count, whole, error);
     for (size_t i = 0; !status && i < state->provider_count; i++)
         status = load_provider(&state->providers[i], snapshot, whole, error);
     return status;

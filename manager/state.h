@@ -2,16 +2,7 @@
 #ifndef MANAGER_STATE_H
 #define MANAGER_STATE_H
 
-#include "checkpoint/snapshot.h"
-#include <convoy/state.h>
-
-/* A list of tensors. One that is being filled owns its names; a view into a snapshot does not. */
-struct convoy_state {
-    struct named_tensor *tensors;
-    size_t count, capacity;
-    const char *prefix; /* Of the names, which callbacks neither give nor see. */
-    struct error error;
-};
+#include "manager/state_list.h"
 
 struct state_provider {
     char *prefix; /* Its name and a slash. */

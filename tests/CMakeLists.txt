@@ -8,6 +8,7 @@ function(add_unit_test name)
 endfunction()
 
 add_unit_test(api)
+add_unit_test(state)
 add_unit_test(conformance socket)
 target_sources(test-conformance PRIVATE unit/compression.c unit/team.c)
 foreach(backend tcp gloo)

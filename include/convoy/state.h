@@ -39,6 +39,10 @@ convoy_status convoy_track_callbacks(convoy_manager *manager, const char *name,
                                      const convoy_state_callbacks *callbacks);
 
 convoy_status convoy_state_put(convoy_state *state, const char *name, const convoy_tensor *tensor);
+convoy_status convoy_state_put_all(convoy_state *state, const convoy_parameter *tensors, size_t count);
+/* In `load`: overwrites these tensors, on the host or the GPU, with their namesakes, on several threads.
+ * If one has none of its type and shape, it returns CONVOY_MISMATCH and changes nothing. */
+convoy_status convoy_state_get_all(const convoy_state *state, const convoy_parameter *tensors, size_t count);
 size_t convoy_state_count(const convoy_state *state);
 /* In no particular order. Returns NULL past the end. `name` may be NULL. */
 const convoy_tensor *convoy_state_at(const convoy_state *state, size_t index, const char **name);

@@ -62,11 +62,18 @@ def test_the_reference_runs_are_reproduced(replicas, case):
 
 @needs_references
 def test_the_reference_recovery_is_reproduced(replicas):
+    both_there = threading.Barrier(2, timeout=60)  # Once one has gone, the other could not enter the step.
+
     def train(place, **options):
+        def meet_at_six(step):
+            if step.index == 6 and not place:
+                both_there.wait()
+
         for last in (6, 21) if place else (21,):
             model, job = two_ones(min_replicas=2, **options)
             with job:
-                tables = record(model, job, 0, last)
+                tables = record(model, job, 0, last, meet_at_six)
+                both_there.wait()
         return tables
 
     for place, (local, shared) in enumerate(replicas(2, train)):

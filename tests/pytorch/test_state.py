@@ -154,3 +154,46 @@ def test_weights_that_are_mapped_from_a_file_need_not_be_aligned(replicas):
         return model.weight.tolist()
 
     assert replicas(2, train) == [[[1] * 5]] * 2
+
+
+def test_parameters_that_move_or_are_replaced_between_steps_are_saved_as_they_are_now(tmp_path):
+    def train(steps, **options):
+        torch.manual_seed(steps)
+        model = nn.ParameterList([torch.rand(3), torch.rand(2, 2), nn.Parameter(torch.rand(5), False)])
+        with convoy.torch.join(model, checkpoint_dir=tmp_path, **options) as job:
+            for step in job.steps(steps):
+                if step.index == 3:
+                    return [parameter.detach().clone() for parameter in model], model[0]._version
+                assert step.commit()
+                model[0].data = model[0].data + 1
+                model[1].data = model[1].data.t().contiguous()
+                model[2] = nn.Parameter(model[2] * 2, False)
+        return list(map(torch.detach, model))
+
+    saved = train(3, checkpoint_every=1)
+    loaded, version = train(4)
+    assert_same(loaded, saved)
+    assert version > 0  # Or a cache that is keyed on it would go stale.
+
+
+@pytest.mark.parametrize("hook", ["pre", "post", "override"])
+def test_a_model_that_takes_part_in_its_load_sees_its_whole_state(tmp_path, hook):
+    seen = []
+
+    class Watching(nn.Linear):
+        def _load_from_state_dict(self, state, *rest):
+            seen.append(state["0.weight"].item())
+            super()._load_from_state_dict(state, *rest)
+
+    for steps in (1, 2):
+        model = nn.Sequential((Watching if hook == "override" else nn.Linear)(1, 1))
+        nn.init.constant_(model[0].weight, steps)
+        if hook == "pre":
+            model[0].register_load_state_dict_pre_hook(
+                lambda _, state, *rest: seen.append(state["0.weight"].item())
+            )
+        if hook == "post":
+            model[0].register_load_state_dict_post_hook(lambda module, _: seen.append(module.weight.item()))
+        with convoy.torch.join(model, checkpoint_dir=tmp_path) as job:
+            assert all(step.commit() for step in job.steps(steps))
+    assert seen == [1]

@@ -246,22 +246,6 @@ static void misuse_ends_the_loop_with_a_message(void **state) {
     expect_invalid(manager, "set it to sizeof(convoy_options)");
 }
 
-static void the_hash_leaves_out_local_state(void **state) {
-    (void)state;
-    float shared = 0, local = 0;
-    uint64_t hashes[3];
-    convoy_manager *manager = open_alone(false);
-    convoy_track(manager, "shared", F32(&shared, 1));
-    convoy_track_local(manager, "local", F32(&local, 1));
-    convoy_state_hash(manager, &hashes[0]);
-    local = 1;
-    convoy_state_hash(manager, &hashes[1]);
-    shared = 1;
-    convoy_state_hash(manager, &hashes[2]);
-    assert_true(hashes[0] == hashes[1] && hashes[1] != hashes[2]);
-    assert_int_equal(convoy_close(manager), CONVOY_OK);
-}
-
 int main(void) {
     struct lighthouse *lighthouse = NULL;
     struct logger logger = {CONVOY_LOG_ERROR};
@@ -278,7 +262,6 @@ int main(void) {
         cmocka_unit_test(buckets_leave_in_one_order_however_they_fill),
         cmocka_unit_test(a_malformed_message_is_answered_with_its_fault),
         cmocka_unit_test(misuse_ends_the_loop_with_a_message),
-        cmocka_unit_test(the_hash_leaves_out_local_state),
     };
     int failures = cmocka_run_group_tests(tests, NULL, NULL);
     lighthouse_stop(lighthouse);

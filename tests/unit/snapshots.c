@@ -6,7 +6,7 @@
 
 static uint8_t large[20 * MIB + 3];
 static double matrix[2][3] = {{1, 2, 3}, {4, 5, 6}};
-static const struct named_tensor tensors[] = {
+static const convoy_parameter tensors[] = {
     {"large", {large, sizeof large, CONVOY_U8}},
     {"empty", {NULL, 0, CONVOY_BF16}},
     {"a \"matrix\" \\ ü", {matrix, 6, CONVOY_F64, 2, {2, 3}}},

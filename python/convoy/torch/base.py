@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 from convoy._native import ffi, lib
 from convoy.errors import ConvoyError
 from convoy.manager import Manager
+from convoy.torch import parts, state, tensors
 from convoy.torch import replica as replicas
-from convoy.torch import state, tensors
 from convoy.torch.loader import Loader
 
 Option = int | str | os.PathLike[str] | None
@@ -41,13 +41,13 @@ class BaseJob:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, but it is a {type(model).__name__}")
-        self._replica = replicas.find_replica(model, group, replica)
         self._model = replicas.unwrap(model)
+        self._parameters: dict[str, Tensor] = dict(self._model.named_parameters())
+        self._replica = replicas.find_replica(model, self._parameters.values(), group, replica)
         self._optimizers, self._schedulers = (
             _numbered("optimizer", optimizer),
             _numbered("scheduler", scheduler),
         )
-        self._parameters: dict[str, Tensor] = dict(self._model.named_parameters())
         outside = self._untracked_parameters()
         self._parameters |= {f"parameters/{index}": parameter for index, parameter in enumerate(outside)}
         self._optimized = self._count_optimized()
@@ -59,15 +59,15 @@ class BaseJob:
         if scaler is not None:  # It sets itself up in its first call, which a joiner never makes.
             scaler.scale(torch.zeros((), device=self._device))
 
-        parts = [state.optimizer_part(name, thing) for name, thing in self._optimizers.items()]
+        others = [parts.optimizer_part(name, thing) for name, thing in self._optimizers.items()]
         for name, thing in (self._schedulers | _numbered("scaler", scaler)).items():
-            parts.append(state.Part(name, thing.state_dict, thing.load_state_dict))
-        parts += [] if extra is None else [state.extra_part(extra)]
-        self._state = state.State(self._parts(outside, parts), list(self._parameters.values()), self._device)
+            others.append(parts.Part(name, thing.state_dict, thing.load_state_dict))
+        others += [] if extra is None else [parts.extra_part(extra)]
+        self._state = state.State(self._parts(outside, others), list(self._parameters.values()), self._device)
         self._loaders: list[Loader] = []
         self._started = False
 
-    def _parts(self, outside: list[Tensor], others: list[state.Part]) -> list[state.Part]:
+    def _parts(self, outside: list[Tensor], others: list[parts.Part]) -> list[parts.Part]:
         """All state, given the parameters outside the model and what is neither they nor the model."""
         raise NotImplementedError
 

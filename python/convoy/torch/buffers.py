@@ -16,13 +16,13 @@ class Buffers:
 
     def __init__(self, manager: Manager, model: nn.Module) -> None:
         self._manager = manager
-        saved = model.state_dict().keys()
-        self._places = [
-            (module, name)
+        places = {
+            f"{prefix}.{name}".lstrip("."): (module, name)
             for prefix, module in model.named_modules()
             for name, _ in module.named_buffers(recurse=False)
-            if f"{prefix}.{name}".lstrip(".") in saved
-        ]
+        }
+        saved = model.state_dict(keep_vars=True) if places else {}
+        self._places = [place for key, place in places.items() if key in saved]
         self._layout: list[tuple[torch.Size, torch.dtype]] | None = None
 
     def _current(self) -> list[Tensor]:

@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 
 from convoy._native import ffi, lib
 from convoy.errors import ConvoyError
+from convoy.torch import parts, tensors
 from convoy.torch import replica as replicas
-from convoy.torch import state, tensors
 from convoy.torch.base import BaseJob, Option
 from convoy.torch.buffers import Buffers
 from convoy.torch.gradients import Gradients
@@ -55,8 +55,8 @@ class Job(BaseJob):
         self._gradients = Gradients(self._manager, self._trained_parameters(), buckets, overlap)
         self._step: Step | None = None
 
-    def _parts(self, outside: list[Tensor], others: list[state.Part]) -> list[state.Part]:
-        return [*state.model_parts(self._model), state.parameters_part(outside), *others]
+    def _parts(self, outside: list[Tensor], others: list[parts.Part]) -> list[parts.Part]:
+        return [*parts.model_parts(self._model), parts.parameters_part(outside), *others]
 
     def steps(self, count: int | None = None) -> Iterator[Step]:
         """Yields steps until the run has committed `count` in all, and clears the gradients before each.
@@ -69,7 +69,7 @@ class Job(BaseJob):
             if self._step is not None and not self._step._over:
                 raise ConvoyError(f"step {self._step.index} was begun, but step.commit() was not called")
             status = lib.convoy_next_step(manager.handle, native)
-            self._state.lent.clear()
+            self._state.take_back()
             if manager.check(status) == lib.CONVOY_FINISHED:
                 return
             self._check_parameters()

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from convoy._native import ffi, lib
 from convoy.errors import ConvoyError
-from convoy.torch import state, tensors
+from convoy.torch import parts, tensors
 from convoy.torch.base import BaseJob, Option
 
 
@@ -95,12 +95,12 @@ class DiLoCo(BaseJob):
         self._diloco = ffi.new("convoy_diloco **")
         self._batches: list[int] = []
 
-    def _parts(self, outside: list[Tensor], others: list[state.Part]) -> list[state.Part]:
+    def _parts(self, outside: list[Tensor], others: list[parts.Part]) -> list[parts.Part]:
         """The library tracks the parameters that are trained."""
         frozen = [parameter for parameter in self._parameters.values() if not parameter.requires_grad]
-        _, buffers = state.model_parts(self._model)
+        _, buffers = parts.model_parts(self._model)
         return [
-            replace(state.parameters_part(frozen), name="frozen"),
+            replace(parts.parameters_part(frozen), name="frozen"),
             buffers,
             *(replace(part, local=True) for part in others),
         ]
@@ -134,7 +134,7 @@ class DiLoCo(BaseJob):
         addresses, native = [part.data_ptr() for part in weights.values()], ffi.new("convoy_inner_step *")
         while True:
             status = lib.convoy_diloco_next(self._diloco[0], native)
-            self._state.lent.clear()
+            self._state.take_back()
             if self._manager.check(status) == lib.CONVOY_FINISHED:
                 return
             if native.index % self._period == 0:

@@ -2,7 +2,9 @@
 
 import os
 import socket
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -45,12 +47,14 @@ def _gather_names(name: str, group: dist.ProcessGroup | None) -> list[str]:
     return [bytes(item.tolist()).rstrip(b"\0").decode(errors="replace") for item in names]
 
 
-def find_replica(model: nn.Module, group: dist.ProcessGroup | None, name: str | None) -> Replica:
+def find_replica(
+    model: nn.Module, parameters: Iterable[Any], group: dist.ProcessGroup | None, name: str | None
+) -> Replica:
     if not dist.is_available() or not dist.is_initialized():
         return Replica(name)
     inside = set(dist.get_process_group_ranks(group or dist.group.WORLD))
     spans = [dist.get_process_group_ranks(wrapper.process_group) for wrapper in wrappers(model)]
-    meshes = {parameter.device_mesh for parameter in model.parameters() if tensors.is_sharded(parameter)}  # type: ignore[attr-defined]
+    meshes = {parameter.device_mesh for parameter in parameters if tensors.is_sharded(parameter)}
     spans += [mesh.mesh.flatten().tolist() for mesh in meshes]
     given = name or os.environ.get("CONVOY_REPLICA", "")
     first_choice = f"{socket.gethostname()}.{os.getpid()}"

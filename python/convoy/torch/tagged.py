@@ -1,7 +1,10 @@
 """State dicts as JSON and a list of named tensors. Nothing is pickled, and every type comes back as it was.
 
 Plain JSON would turn integer keys into strings and tuples into lists. So only None, booleans, integers,
-strings and lists stand for themselves, and anything else is an object whose one key is a tag.
+strings and lists stand for themselves, and anything else is an object whose first key is a tag.
+
+The JSON is two lines: the tensors' layouts, of which a large state has few, and then the value. No list or
+tuple is made for each tensor, since thousands of those set off Python's full garbage collection.
 """
 
 import json
@@ -12,7 +15,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convoy._native import ffi
 from convoy.torch import tensors
 
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
@@ -27,6 +29,8 @@ class Encoder:
     def __init__(self, sharded: Sequence[Tensor]) -> None:
         self._sharded = sharded
         self.tensors: dict[str, Tensor] = {}
+        self.layouts: list[object] = []
+        self._sent_as_is: dict[object, int] = {}  # Layouts whose tensors need no conversion.
 
     def _spread_of(self, tensor: Any, path: str) -> int:
         """A mesh cannot be written down, so a DTensor names a parameter that is spread as it is."""
@@ -36,34 +40,45 @@ class Encoder:
                 return index
         raise TypeError(f"{path} is a DTensor that is spread unlike any parameter, which Convoy cannot track")
 
-    def _tensor(self, tensor: Tensor, path: str) -> object:
+    def _convert(self, tensor: Tensor, name: str, path: str) -> None:
         part = tensors.local(tensor).detach()
         tensors.require_plain(part, path)
+        dense = part.resolve_conj().contiguous()
+        stride = part.stride() if dense is part else torch.empty_like(part, device="meta").stride()
+        layout: list[object] = [part.is_cuda, str(part.dtype), part.shape, stride]
+        self.tensors[name] = dense if dense.dtype in tensors.DTYPES else tensors.as_bytes(dense)
+        if tensors.is_sharded(tensor):
+            layout += [self._spread_of(tensor, path), tensor.shape, tensor.stride()]
+            if part.dtype in tensors.DTYPES and (place := tensors.layout_in_whole(tensor)) is not None:
+                self.tensors[f"{name}@shard"] = place  # For `convoy checkpoint export`.
+        elif self.tensors[name] is part and (key := tensors.layout_of(tensor)):
+            self.tensors[name], self._sent_as_is[key] = tensor, len(self.layouts)
+        self.layouts.append(layout)
+
+    def _tensor(self, tensor: Tensor, path: str) -> object:
         name = path.partition("/")[2] or "value"
         while name in self.tensors or name == DESCRIPTION:
             name += "'"
-        dense = part.resolve_conj().contiguous()
-        self.tensors[name] = dense if dense.dtype in tensors.DTYPES else tensors.as_bytes(dense)
-        stride = part.stride() if dense is part else torch.empty_like(part, device="meta").stride()
-        described: list[object] = [name, str(part.dtype), part.shape, stride]
-        if tensors.is_sharded(tensor):
-            described += [self._spread_of(tensor, path), tensor.shape, tensor.stride()]
-            if part.dtype in tensors.DTYPES and (layout := tensors.layout_in_whole(tensor)) is not None:
-                self.tensors[f"{name}@shard"] = layout  # For `convoy checkpoint export`.
-        return {"gpu_tensor" if part.is_cuda else "tensor": described}
+        layout = self._sent_as_is.get(tensors.layout_of(tensor))
+        if layout is None:
+            layout = len(self.layouts)
+            self._convert(tensor, name, path)
+        else:
+            self.tensors[name] = tensor
+        return {"tensor": name, "layout": layout}
 
     def _pairs(self, mapping: dict[object, object], path: str) -> object:
         return [
-            [self.encode(key, f"{path} (a key)"), self.encode(item, f"{path}/{key}")]
-            for key, item in mapping.items()
+            [key if type(key) is str else self.encode(key, f"{path} (a key)") for key in mapping],
+            [self.encode(item, f"{path}/{key}") for key, item in mapping.items()],
         ]
 
     def encode(self, value: Any, path: str) -> object:
         kind = type(value)
+        if kind in tensors.PLAIN or isinstance(value, Tensor):
+            return self._tensor(value, path)
         if value is None or kind in (bool, int, str):
             return value
-        if isinstance(value, Tensor):
-            return self._tensor(value, path)
         if isinstance(value, float):  # Schedules that are computed with NumPy give its subclass.
             return {"float": value.hex()}
         if kind is bytes:
@@ -89,7 +104,10 @@ class Encoder:
 def encode(value: object, name: str, sharded: Sequence[Tensor]) -> dict[str, Tensor]:
     """Contiguous tensors by name, which share memory with those in `value` where they can."""
     encoder = Encoder(sharded)
-    text = json.dumps(encoder.encode(value, name), separators=(",", ":"))
+    tagged = encoder.encode(value, name)
+    text = "\n".join(
+        json.dumps(line, separators=(",", ":"), check_circular=False) for line in (encoder.layouts, tagged)
+    )
     return {**encoder.tensors, DESCRIPTION: torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)}
 
 
@@ -109,8 +127,11 @@ def decode(
     """`find` gives flat tensors by name. With `borrow`, the result may share their memory. Otherwise those
     that were on a GPU go to `gpu`."""
 
+    first_line, _, second_line = tensors.contents(find(DESCRIPTION)).partition(b"\n")
+    layouts = json.loads(first_line)
+
     def tensor(
-        device: torch.device, name: str, dtype: str, shape: list[int], stride: list[int], *spread: Any
+        name: str, on_gpu: bool, dtype: str, shape: list[int], stride: list[int], *spread: Any
     ) -> Tensor:
         flat, kind = find(name), _dtype(dtype)
         part = (
@@ -119,21 +140,21 @@ def decode(
             else torch.empty(shape, dtype=kind)
         )
         if not borrow or part.stride() != tuple(stride):
-            part = torch.empty_strided(shape, stride, dtype=kind, device=device).copy_(part)
+            part = torch.empty_strided(
+                shape, stride, dtype=kind, device=gpu if on_gpu else tensors.CPU
+            ).copy_(part)
         return tensors.sharded_like(sharded[spread[0]], part, *spread[1:]) if spread else part
 
     def untag(tagged: dict[str, Any]) -> object:
+        if "tensor" in tagged:
+            return tensor(tagged["tensor"], *layouts[tagged["layout"]])
         ((tag, content),) = tagged.items()
         if tag in _MAPPINGS:
-            return _MAPPINGS[tag](dict(content))
+            return _MAPPINGS[tag](dict(zip(*content, strict=True)))
         if tag == "defaultdict":
-            return defaultdict(_FACTORIES[content[0]], content[1])
-        if tag in ("tensor", "gpu_tensor"):
-            return tensor(gpu if tag == "gpu_tensor" else tensors.CPU, *content)
+            return defaultdict(_FACTORIES[content[0]], zip(*content[1], strict=True))
         return (_COLLECTIONS | {"float": float.fromhex, "bytes": bytes.fromhex, "dtype": _dtype})[tag](
             content
         )
 
-    description = find(DESCRIPTION)
-    text = ffi.buffer(ffi.cast("char *", description.data_ptr()), description.numel())[:]
-    return json.loads(text, object_hook=untag)
+    return json.loads(second_line, object_hook=untag)

@@ -19,7 +19,7 @@ DTYPES: dict[torch.dtype, int] = {
     torch.uint8: lib.CONVOY_U8,
 }
 _TORCH_DTYPES = {number: dtype for dtype, number in DTYPES.items()}
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)
 CPU = torch.device("cpu")
 
 Compression = Literal["bf16", "int8", "fp8"] | None
@@ -42,7 +42,7 @@ def compressing(compression: Compression, error_feedback: bool) -> dict[str, int
 
 def is_sharded(tensor: Tensor) -> bool:
     """Whether it is a DTensor. That module is slow to import, and there can be none unless someone has."""
-    if type(tensor) in _PLAIN:
+    if type(tensor) in PLAIN:
         return False
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
@@ -90,6 +90,18 @@ def require_plain(tensor: Tensor, name: str) -> None:
             f"{name} must be a dense tensor on the CPU or a CUDA GPU,"
             f" but it is {tensor.layout} {tensor.dtype} on {tensor.device}"
         )
+
+
+def layout_of(tensor: Tensor) -> object:
+    """All that describes a dense tensor but its address, as a key. None for a subclass or a sparse one."""
+    if type(tensor) in PLAIN and tensor.layout is torch.strided:
+        return tensor.dtype, tensor.shape, tensor.stride(), tensor.device
+    return None
+
+
+def contents(tensor: Tensor) -> bytes:
+    """Of a contiguous tensor on the host."""
+    return bytes(ffi.buffer(ffi.cast("char *", tensor.data_ptr()), tensor.nbytes))
 
 
 def place(device: torch.device) -> dict[str, Any]:
