@@ -18,6 +18,9 @@ foreach(source reduce_floats host_kernels)
     add_kernel(${source} avx2 -mavx2 -mf16c)
   endif()
 endforeach()
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  add_kernel(reduce_floats avx512 -mavx512f -mavx512dq)
+endif()
 set_source_files_properties(reduce.c PROPERTIES COMPILE_OPTIONS -O3)
 
 add_library(convoy_collectives STATIC backend.c collective.c layer.c module.c

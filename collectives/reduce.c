@@ -43,6 +43,28 @@ DEFINE_INTEGER_KERNEL(reduce_i32, int32_t, uint32_t)
 DEFINE_INTEGER_KERNEL(reduce_i64, int64_t, uint64_t)
 DEFINE_INTEGER_KERNEL(reduce_u8, uint8_t, uint8_t)
 
+size_t kernel_builds(const struct kernel_build **builds) {
+    static const struct kernel_build all[] = {
+        {reduce_floats_portable, host_kernels_portable},
+#ifdef __x86_64__
+        {reduce_floats_avx2, host_kernels_avx2}, /* Every processor with AVX2 has F16C too. */
+        {reduce_floats_avx512, host_kernels_avx2},
+#endif
+    };
+    *builds = all;
+#ifdef __x86_64__
+    return __builtin_cpu_supports("avx512dq") ? 3 : __builtin_cpu_supports("avx2") ? 2 : 1;
+#else
+    return 1;
+#endif
+}
+
+static const struct kernel_build *best_build(void) {
+    const struct kernel_build *builds = NULL;
+    size_t count = kernel_builds(&builds);
+    return &builds[count - 1];
+}
+
 void reduce(const struct reduction *reduction) {
     if (!reduction->count)
         return;
@@ -60,12 +82,8 @@ void reduce(const struct reduction *reduction) {
         reduce_i64(reduction);
     else if (reduction->dtype == CONVOY_U8)
         reduce_u8(reduction);
-#ifdef __x86_64__
-    else if (reduce_has_avx2())
-        reduce_floats_avx2(reduction);
-#endif
     else
-        reduce_floats_portable(reduction);
+        best_build()->floats(reduction);
     fesetmode(&mode);
 }
 
@@ -85,17 +103,6 @@ void host_kernel(enum kernel kernel, const void *work) {
     femode_t mode;
     fegetmode(&mode);
     fesetmode(FE_DFL_MODE);
-#ifdef __x86_64__
-    if (reduce_has_avx2())
-        host_kernels_avx2(kernel, work);
-    else
-#endif
-        host_kernels_portable(kernel, work);
+    best_build()->shared(kernel, work);
     fesetmode(&mode);
 }
-
-#ifdef __x86_64__
-bool reduce_has_avx2(void) {
-    return __builtin_cpu_supports("avx2"); /* Every processor that has it has F16C too. */
-}
-#endif

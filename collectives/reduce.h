@@ -20,11 +20,19 @@ void reduce(const struct reduction *reduction);
 /* The same for the kernels `combine`, `codec` and `outer`. */
 void host_kernel(enum kernel kernel, const void *work);
 
-void host_kernels_portable(enum kernel kernel, const void *work);
-void host_kernels_avx2(enum kernel kernel, const void *work);
-/* The floating-point reductions, which need at least one source. */
+/* The builds for one instruction set. `floats` needs at least one source. */
+struct kernel_build {
+    void (*floats)(const struct reduction *reduction);
+    void (*shared)(enum kernel kernel, const void *work);
+};
+
+/* Those that this processor can run, the best last. */
+size_t kernel_builds(const struct kernel_build **builds);
+
 void reduce_floats_portable(const struct reduction *reduction);
 void reduce_floats_avx2(const struct reduction *reduction);
-bool reduce_has_avx2(void);
+void reduce_floats_avx512(const struct reduction *reduction);
+void host_kernels_portable(enum kernel kernel, const void *work);
+void host_kernels_avx2(enum kernel kernel, const void *work);
 
 #endif

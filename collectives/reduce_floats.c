@@ -7,6 +7,11 @@
 
 #ifdef __AVX2__
 #include <immintrin.h>
+#endif
+
+#ifdef __AVX512F__
+#define VECTOR_BYTES 64
+#elif defined(__AVX2__)
 #define VECTOR_BYTES 32
 #else
 #define VECTOR_BYTES 16
@@ -26,29 +31,14 @@ INLINE words pick(words mask, words yes, words no) {
     return (mask & yes) | (~mask & no);
 }
 
-INLINE words widen(halves narrow) {
-#ifdef __AVX2__
-    return (words)_mm256_cvtepu16_epi32((__m128i)narrow);
-#else
-    return __builtin_convertvector(narrow, words);
-#endif
-}
-
-INLINE halves shorten(words wide) {
-#ifdef __AVX2__
-    return (halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)wide),
-                                    _mm256_extracti128_si256((__m256i)wide, 1));
-#else
-    return __builtin_convertvector(wide, halves);
-#endif
-}
-
 INLINE words from_f16(halves narrow) {
-#ifdef __AVX2__
+#ifdef __AVX512F__
+    return (words)_mm512_cvtph_ps((__m256i)narrow);
+#elif defined(__AVX2__)
     return (words)_mm256_cvtph_ps((__m128i)narrow);
 #else
     /* The fields, moved into place, are the value over 2^112: that holds for subnormals too. */
-    words bits = widen(narrow), magnitude = (bits & 0x7fff) << 13;
+    words bits = __builtin_convertvector(narrow, words), magnitude = (bits & 0x7fff) << 13;
     words finite = (words)((floats)magnitude * 0x1p112F);
     return (bits & 0x8000) << 16 | pick((words)((bits & 0x7c00) == 0x7c00), magnitude | 0x7f800000, finite);
 #endif
@@ -60,7 +50,9 @@ INLINE words round_off(words bits, int count) {
 }
 
 INLINE halves to_f16(words bits) {
-#ifdef __AVX2__
+#ifdef __AVX512F__
+    return (halves)_mm512_cvtps_ph((__m512)bits, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
     return (halves)_mm256_cvtps_ph((__m256)bits, _MM_FROUND_TO_NEAREST_INT);
 #else
     words magnitude = bits & 0x7fffffff, zero = {0};
@@ -69,19 +61,36 @@ INLINE halves to_f16(words bits) {
     words normal = round_off(magnitude - (112U << 23), 13);
     words special = pick((words)(magnitude > 0x7f800000), zero + 0x7e00, zero + 0x7c00);
     words finite = pick((words)((floats)magnitude < 0x1p-14F), subnormal, normal);
-    return shorten((bits >> 16 & 0x8000) | pick((words)((floats)magnitude < 0x1p16F), finite, special));
+    words wide = (bits >> 16 & 0x8000) | pick((words)((floats)magnitude < 0x1p16F), finite, special);
+    return __builtin_convertvector(wide, halves);
 #endif
 }
 
-INLINE words load(const char *from, size_t bytes, convoy_dtype dtype) {
-    if (dtype == CONVOY_F32 || dtype == CONVOY_F64) {
-        words value = {0};
-        memcpy(&value, from, bytes);
-        return value;
-    }
-    halves narrow = {0};
-    memcpy(&narrow, from, bytes);
-    return dtype == CONVOY_F16 ? from_f16(narrow) : widen(narrow) << 16;
+/* bf16 is the upper half of f32, so a vector of it splits into its even and its odd elements without a
+ * shuffle. The other types go in pairs of vectors too, which hides the latency of each. */
+struct pair {
+    words first, second;
+};
+
+INLINE size_t pair_bytes(convoy_dtype dtype) {
+    return dtype == CONVOY_F32 || dtype == CONVOY_F64 ? 2 * VECTOR_BYTES : VECTOR_BYTES;
+}
+
+/* For memory of any alignment and type. */
+typedef words loose_words __attribute__((aligned(1), may_alias));
+typedef halves loose_halves __attribute__((aligned(1), may_alias));
+
+INLINE struct pair load(const void *from, size_t bytes, convoy_dtype dtype) {
+    words padded[2] = {0};
+    if (bytes < pair_bytes(dtype))
+        from = memcpy(padded, from, bytes);
+    const loose_words *wide = from;
+    const loose_halves *narrow = from;
+    if (dtype == CONVOY_BF16)
+        return (struct pair){*wide << 16, *wide & 0xffff0000};
+    if (dtype == CONVOY_F16)
+        return (struct pair){from_f16(narrow[0]), from_f16(narrow[1])};
+    return (struct pair){wide[0], wide[1]};
 }
 
 INLINE words is_nan(words value, convoy_dtype dtype) {
@@ -90,16 +99,30 @@ INLINE words is_nan(words value, convoy_dtype dtype) {
                                : (words)((floats)value != (floats)same);
 }
 
-INLINE void store(char *to, size_t bytes, words value, convoy_dtype dtype) {
+INLINE words finish(words value, double divisor, convoy_dtype dtype, convoy_reduction operation) {
+    if (operation == CONVOY_MEAN)
+        value =
+            dtype == CONVOY_F64 ? (words)((doubles)value / divisor) : (words)((floats)value / (float)divisor);
     /* Processors differ in which NaN they pass on, so all become the same one. */
     words zero = {0}, nan = dtype == CONVOY_F64 ? (words)((doubles)zero + (double)NAN) : zero + 0x7fc00000;
-    value = pick(is_nan(value, dtype), nan, value);
-    if (dtype == CONVOY_F32 || dtype == CONVOY_F64) {
-        memcpy(to, &value, bytes);
-        return;
+    return pick(is_nan(value, dtype), nan, value);
+}
+
+INLINE void store(void *to, size_t bytes, words first, words second, convoy_dtype dtype) {
+    words padded[2];
+    loose_words *wide = bytes < pair_bytes(dtype) ? (void *)padded : to;
+    loose_halves *narrow = (void *)wide;
+    if (dtype == CONVOY_BF16) {
+        *wide = round_off(first, 16) | round_off(second, 16) << 16;
+    } else if (dtype == CONVOY_F16) {
+        narrow[0] = to_f16(first);
+        narrow[1] = to_f16(second);
+    } else {
+        wide[0] = first;
+        wide[1] = second;
     }
-    halves narrow = dtype == CONVOY_F16 ? to_f16(value) : shorten(round_off(value, 16));
-    memcpy(to, &narrow, bytes);
+    if (bytes < pair_bytes(dtype))
+        memcpy(to, padded, bytes);
 }
 
 INLINE words is_less(words a, words b, convoy_dtype dtype) {
@@ -114,24 +137,25 @@ INLINE words combine(words a, words b, convoy_dtype dtype, convoy_reduction oper
     return dtype == CONVOY_F64 ? (words)((doubles)a + (doubles)b) : (words)((floats)a + (floats)b);
 }
 
-INLINE void reduce_vector(const struct reduction *r, size_t offset, size_t bytes, convoy_dtype dtype,
-                          convoy_reduction operation) {
-    words value = load((const char *)r->sources[0] + offset, bytes, dtype);
-    for (size_t s = 1; s < r->source_count; s++)
-        value = combine(value, load((const char *)r->sources[s] + offset, bytes, dtype), dtype, operation);
-    if (operation == CONVOY_MEAN)
-        value = dtype == CONVOY_F64 ? (words)((doubles)value / r->divisor)
-                                    : (words)((floats)value / (float)r->divisor);
-    store((char *)r->output + offset, bytes, value, dtype);
+INLINE void reduce_pair(const struct reduction *r, size_t offset, size_t bytes, convoy_dtype dtype,
+                        convoy_reduction operation) {
+    struct pair value = load((const char *)r->sources[0] + offset, bytes, dtype);
+    for (size_t s = 1; s < r->source_count; s++) {
+        struct pair next = load((const char *)r->sources[s] + offset, bytes, dtype);
+        value.first = combine(value.first, next.first, dtype, operation);
+        value.second = combine(value.second, next.second, dtype, operation);
+    }
+    store((char *)r->output + offset, bytes, finish(value.first, r->divisor, dtype, operation),
+          finish(value.second, r->divisor, dtype, operation), dtype);
 }
 
 INLINE void reduce_all(struct reduction r, convoy_dtype dtype, convoy_reduction operation) {
     size_t element = dtype == CONVOY_F64 ? 8 : dtype == CONVOY_F32 ? 4 : 2;
-    size_t stride = element == 2 ? VECTOR_BYTES / 2 : VECTOR_BYTES, total = r.count * element, offset = 0;
+    size_t stride = pair_bytes(dtype), total = r.count * element, offset = 0;
     for (; offset + stride <= total; offset += stride)
-        reduce_vector(&r, offset, stride, dtype, operation);
+        reduce_pair(&r, offset, stride, dtype, operation);
     if (offset < total)
-        reduce_vector(&r, offset, total - offset, dtype, operation);
+        reduce_pair(&r, offset, total - offset, dtype, operation);
 }
 
 INLINE void reduce_type(const struct reduction *r, convoy_dtype dtype) {

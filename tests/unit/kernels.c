@@ -50,7 +50,9 @@ static double expected_at(const struct reduction *r, size_t i) {
 static void floats_are_rounded_once_and_alike_by_every_kernel(void **state) {
     (void)state;
     static uint16_t inputs[SOURCES][4 * COUNT] __attribute__((aligned(8)));
-    static uint64_t chosen[COUNT], portable[COUNT];
+    static uint64_t chosen[COUNT], other[COUNT];
+    const struct kernel_build *builds = NULL;
+    size_t build_count = kernel_builds(&builds);
     uint64_t random = 1;
     for (size_t i = 0; i < LENGTH(inputs[0]); i++) {
         inputs[0][i] = (uint16_t)i; /* Every half there is. The others are near it or anywhere. */
@@ -60,14 +62,17 @@ static void floats_are_rounded_once_and_alike_by_every_kernel(void **state) {
     const void *sources[] = {inputs[0], inputs[1], inputs[2]};
     for (convoy_dtype dtype = CONVOY_F32; dtype <= CONVOY_BF16; dtype++)
         for (unsigned variant = 0; variant < 4 * SOURCES; variant++) {
-            struct reduction reduction = {dtype, variant % 4, 3, sources, 1 + variant / 4, portable, COUNT};
-            reduce_floats_portable(&reduction);
-            reduction.output = chosen;
+            struct reduction reduction = {dtype, variant % 4, 3, sources, 1 + variant / 4, chosen, COUNT};
             fesetround(FE_UPWARD); /* The host's mode must not matter. */
             reduce(&reduction);
             assert_int_equal(fegetround(), FE_UPWARD);
             fesetround(FE_TONEAREST);
-            assert_memory_equal(chosen, portable, COUNT * dtype_size(dtype));
+            reduction.output = other;
+            for (size_t build = 0; build < build_count; build++) {
+                memset(other, 0, sizeof other);
+                builds[build].floats(&reduction);
+                assert_memory_equal(chosen, other, COUNT * dtype_size(dtype));
+            }
             for (size_t i = 0; i < COUNT; i++) {
                 double got = value_at(chosen, dtype, i), expected = expected_at(&reduction, i);
                 assert_true(got == expected || (isnan(got) && isnan(expected)));
