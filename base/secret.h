@@ -1,4 +1,4 @@
-/* Randomness, and the token that guards a lighthouse. */
+/* Randomness and secrets. */
 #ifndef BASE_SECRET_H
 #define BASE_SECRET_H
 
@@ -14,9 +14,5 @@ void secret_derive(const char *secret, const void *message, size_t size, char ou
 
 /* Takes the same time wherever they differ. `offered` need not be terminated. */
 bool secret_matches(const char *expected, const char *offered, size_t offered_size);
-
-/* The token is `given`, or CONVOY_TOKEN, or the user's token file, which is made on first use. White
- * space around it does not count. */
-convoy_status token_load(const char *given, char **token, struct error *error);
 
 #endif

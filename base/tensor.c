@@ -24,11 +24,15 @@ const char *dtype_name(convoy_dtype dtype) {
 convoy_status tensor_check(const convoy_tensor *tensor, const char *what, struct error *error) {
     if (!tensor || (!tensor->data && tensor->count))
         return fail(error, CONVOY_INVALID, "%s has no data", what);
+    return tensor_check_form(tensor, what, error);
+}
+
+convoy_status tensor_check_form(const convoy_tensor *tensor, const char *what, struct error *error) {
     if ((unsigned)tensor->dtype >= DTYPE_COUNT)
         return fail(error, CONVOY_INVALID, "%s has the unknown type %d", what, (int)tensor->dtype);
     if ((unsigned)tensor->memory > CONVOY_CUDA)
         return fail(error, CONVOY_INVALID, "%s is in the unknown memory %d", what, (int)tensor->memory);
-    if (tensor->count > (UINT64_C(1) << 48))
+    if (tensor->count > MAX_ELEMENTS)
         return fail(error, CONVOY_INVALID, "%s has %zu elements; the limit is 2^48", what, tensor->count);
     if (tensor->dimensions > CONVOY_MAX_DIMENSIONS)
         return fail(error, CONVOY_INVALID, "%s has %u dimensions; the limit is %d", what, tensor->dimensions,

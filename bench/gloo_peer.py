@@ -1,6 +1,7 @@
 """One process of an all-reduce mean on stock Gloo. Usage: gloo_peer.py STORE_FILE RANK PROCESSES BYTES"""
 
 import json
+import os
 import sys
 import time
 
@@ -21,5 +22,6 @@ for _ in range(6):
         tensor /= processes
     times.append(1e6 * (time.perf_counter() - start) / repeats)
 assert bool((tensor == 1).all())
-print(json.dumps({"us": times[1:]}))
-dist.destroy_process_group()
+print(json.dumps({"us": times[1:]}), flush=True)
+dist.barrier()
+os._exit(0)  # Gloo's threads can abort an interpreter that is shutting down.

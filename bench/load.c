@@ -5,7 +5,7 @@
  *     load churn JOINS                  Replicas with new names join a job and leave it. */
 #include "base/alloc.h"
 #include "base/clock.h"
-#include "base/secret.h"
+#include "base/token.h"
 #include "transport/rpc.h"
 #include <err.h>
 #include <sys/resource.h>

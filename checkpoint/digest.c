@@ -8,7 +8,7 @@
 #include <stdatomic.h>
 #include <string.h>
 
-enum { PIECE_BYTES = 1 * MIB, PIECES_PER_TURN = 8 };
+enum { PIECE_BYTES = 1 * MIB, PIECES_PER_TURN = 8, DIGEST_BYTES_PER_THREAD = 512 };
 
 /* The digest is the sum of the pieces' hashes, each seeded with its tensor's name and its place there. */
 struct digestion {
@@ -39,6 +39,39 @@ static convoy_status hash_pieces(struct team *team, void *context, struct error 
         }
     atomic_fetch_add(&digestion->sum, sum);
     return CONVOY_OK;
+}
+
+/* The part of the sum that the GPU computes. It starts from zeros. */
+struct device_hash {
+    unsigned long long *sums;
+    void *stream;
+};
+
+static convoy_status device_hash_add(struct device_hash *hash, const convoy_tensor *tensor, uint64_t seed,
+                                     struct error *error) {
+    if (!hash->sums) {
+        hash->sums = gpu->allocate(DIGEST_SUMS * sizeof *hash->sums, false);
+        if (!hash->sums)
+            return fail(error, CONVOY_SYSTEM, "the GPU is out of memory");
+        hash->stream = gpu->stream_create();
+        gpu->zero(hash->sums, DIGEST_SUMS * sizeof *hash->sums, hash->stream);
+    }
+    struct digest work = {tensor->data, tensor_bytes(tensor), seed, hash->sums};
+    gpu->launch(KERNEL_digest, &work, howmany(work.size, DIGEST_BYTES_PER_THREAD), hash->stream);
+    return CONVOY_OK;
+}
+
+static convoy_status device_hash_finish(struct device_hash *hash, uint64_t *total, struct error *error) {
+    if (!hash->sums)
+        return CONVOY_OK;
+    unsigned long long sums[DIGEST_SUMS] = {0};
+    gpu->copy(sums, hash->sums, sizeof sums, hash->stream);
+    convoy_status status = gpu->drain(hash->stream, error);
+    for (size_t i = 0; i < DIGEST_SUMS; i++)
+        *total += sums[i];
+    gpu->stream_destroy(hash->stream);
+    gpu->release(hash->sums, false);
+    return status;
 }
 
 convoy_status tensors_digest(const convoy_parameter *tensors, size_t count, uint64_t *digest,

@@ -1,10 +1,10 @@
 #include "checkpoint/export.h"
 
 #include "base/hash.h"
+#include "base/json.h"
 #include "checkpoint/format.h"
 #include <errno.h>
 #include <fcntl.h>
-#include <jansson.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -39,7 +39,7 @@ static bool read_layout(const convoy_tensor *layout, struct part *part) {
                                    &part->whole.count))
             return false;
     part->first = numbers[0];
-    return part->whole.count <= UINT64_C(1) << 48 && part->first <= part->whole.count &&
+    return part->whole.count <= MAX_ELEMENTS && part->first <= part->whole.count &&
            part->count <= part->whole.count - part->first;
 }
 
@@ -115,16 +115,13 @@ static json_t *lay_out(struct joiner *joiner) {
                 part->offset = part[-1].offset;
                 continue;
             }
-            json_t *shape = json_array();
-            for (uint32_t d = 0; d < part->whole.dimensions; d++)
-                json_array_append_new(shape, json_integer((json_int_t)part->whole.shape[d]));
             part->offset = end;
             end += tensor_bytes(&part->whole);
             if (json_object_get(header, part->written_as) ||
                 json_object_set_new(header, part->written_as,
                                     json_pack("{s:s, s:o, s:[I, I]}", "dtype", dtypes[part->whole.dtype],
-                                              "shape", shape, "data_offsets", (json_int_t)part->offset,
-                                              (json_int_t)end))) {
+                                              "shape", shape_as_json(&part->whole), "data_offsets",
+                                              (json_int_t)part->offset, (json_int_t)end))) {
                 error_set(joiner->error, CONVOY_INVALID, "two tensors would be written as \"%s\"",
                           part->written_as);
                 json_decref(header);

@@ -64,7 +64,7 @@ static bool read_shape(const json_t *shape, convoy_tensor *tensor) {
             __builtin_mul_overflow(tensor->count, tensor->shape[i], &tensor->count))
             return false;
     }
-    return tensor->count <= UINT64_C(1) << 48;
+    return tensor->count <= MAX_ELEMENTS;
 }
 
 /* Until the data has memory, `data` holds the tensor's offset in it. */

@@ -1,7 +1,7 @@
 #include "cli/cli.h"
 
 #include "base/clock.h"
-#include "base/secret.h"
+#include "base/token.h"
 #include "transport/rpc.h"
 #include "transport/tcp.h"
 #include <stdlib.h>

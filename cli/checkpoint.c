@@ -33,12 +33,10 @@ static json_t *describe_tensors(const struct snapshot *snapshot) {
     json_t *tensors = json_array();
     for (size_t i = 0; i < snapshot->tensor_count; i++) {
         const convoy_tensor *tensor = &snapshot->tensors[i].tensor;
-        json_t *shape = json_array();
-        for (uint32_t d = 0; d < tensor->dimensions; d++)
-            json_array_append_new(shape, json_integer((json_int_t)tensor->shape[d]));
-        json_array_append_new(tensors, json_pack("{s:s, s:s, s:o, s:I}", "name", snapshot->tensors[i].name,
-                                                 "dtype", dtype_name(tensor->dtype), "shape", shape, "rank",
-                                                 (json_int_t)snapshot->position.rank));
+        json_array_append_new(tensors,
+                              json_pack("{s:s, s:s, s:o, s:I}", "name", snapshot->tensors[i].name, "dtype",
+                                        dtype_name(tensor->dtype), "shape", shape_as_json(tensor), "rank",
+                                        (json_int_t)snapshot->position.rank));
     }
     return tensors;
 }

@@ -3,8 +3,8 @@
 #define CLI_CLI_H
 
 #include "base/alloc.h"
+#include "base/json.h"
 #include "base/log.h"
-#include <jansson.h>
 
 #define DEFAULT_LIGHTHOUSE "127.0.0.1:29510"
 
@@ -44,15 +44,6 @@ bool status_has(const json_t *status, const char *replica, const char *state);
 static inline void print_json(const json_t *json) {
     json_dumpf(json, stdout, 0);
     putchar('\n');
-}
-
-static inline const char *text_at(const json_t *object, const char *key) {
-    const char *text = json_string_value(json_object_get(object, key));
-    return text ? text : "";
-}
-
-static inline long long number_at(const json_t *object, const char *key) {
-    return json_integer_value(json_object_get(object, key));
 }
 
 #endif

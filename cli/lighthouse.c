@@ -1,8 +1,8 @@
 /* `convoy lighthouse`. */
 #include "cli/cli.h"
 
-#include "base/secret.h"
 #include "base/thread.h"
+#include "base/token.h"
 #include "lighthouse/web.h"
 #include <getopt.h>
 #include <stdlib.h>

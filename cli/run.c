@@ -2,7 +2,7 @@
 #include "cli/cli.h"
 
 #include "base/bounds.h"
-#include "base/secret.h"
+#include "base/token.h"
 #include "cli/child.h"
 #include "cli/supervise.h"
 #include "lighthouse/service.h"

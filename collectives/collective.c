@@ -13,7 +13,7 @@ static bool reduces(unsigned kind) {
     return kind == CONVOY_ALLREDUCE || kind == CONVOY_REDUCE_SCATTER;
 }
 
-const char *signature_describe(const struct signature *signature, char out[SIGNATURE_TEXT_SIZE]) {
+const char *signature_name(const struct signature *signature, char out[SIGNATURE_TEXT_SIZE]) {
     static const char *const reductions[] = {" (sum)", " (mean)", " (min)", " (max)"};
     static const char *const compressions[] = {"", "bf16", "int8", "fp8"};
     char detail[32] = "";
@@ -26,11 +26,19 @@ const char *signature_describe(const struct signature *signature, char out[SIGNA
     if (signature->kind == CONVOY_BROADCAST)
         text_format(detail, sizeof detail, " from member %u", signature->root);
     if (signature->is_vote)
-        text_format(out, SIGNATURE_TEXT_SIZE, "the commit of step %" PRIu64, signature->step);
+        text_format(out, SIGNATURE_TEXT_SIZE, "vote");
     else
-        text_format(out, SIGNATURE_TEXT_SIZE, "%s%s of %s[%" PRIu64 "]%s in step %" PRIu64,
-                    kind_name(signature->kind), detail, dtype_name(signature->dtype), signature->count,
-                    signature->on_device ? " on the GPU" : "", signature->step);
+        text_format(out, SIGNATURE_TEXT_SIZE, "%s%s of %s[%" PRIu64 "]%s", kind_name(signature->kind), detail,
+                    dtype_name(signature->dtype), signature->count,
+                    signature->on_device ? " on the GPU" : "");
+    return out;
+}
+
+const char *signature_describe(const struct signature *signature, char out[SIGNATURE_TEXT_SIZE]) {
+    char name[SIGNATURE_TEXT_SIZE];
+    text_format(out, SIGNATURE_TEXT_SIZE, "%s %s step %" PRIu64,
+                signature->is_vote ? "the commit" : signature_name(signature, name),
+                signature->is_vote ? "of" : "in", signature->step);
     return out;
 }
 

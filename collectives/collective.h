@@ -59,7 +59,9 @@ static inline size_t collective_output_blocks(convoy_collective_kind kind, uint3
 
 enum { SIGNATURE_TEXT_SIZE = 128 };
 
-/* Such as "all-reduce (mean) of f32[10] in step 3". Returns `out`. Safe for any bytes. */
+/* Such as "all-reduce (mean) of f32[10]". These return `out`, and are safe for any bytes. */
+const char *signature_name(const struct signature *signature, char out[SIGNATURE_TEXT_SIZE]);
+/* With its step. */
 const char *signature_describe(const struct signature *signature, char out[SIGNATURE_TEXT_SIZE]);
 
 #endif

@@ -1,5 +1,5 @@
-add_library(convoy_rules STATIC adopt.c audit.c blame.c boundary.c history.c model.c orders.c quorum.c restore.c
-                                roll.c settings.c status.c torchft.c verdict.c watch.c)
+add_library(convoy_rules STATIC adopt.c audit.c blame.c boundary.c history.c issue.c model.c orders.c quorum.c
+                         restore.c roll.c settings.c status.c torchft.c verdict.c watch.c)
 target_link_libraries(convoy_rules PUBLIC convoy_transport)
 
 add_library(convoy_lighthouse STATIC metrics.c service.c web.c)

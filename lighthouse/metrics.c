@@ -2,6 +2,7 @@
 #include "lighthouse/web.h"
 
 #include "base/alloc.h"
+#include "base/json.h"
 #include <stdlib.h>
 #include <string.h>
 
@@ -27,10 +28,6 @@ static const struct metric {
 static const char *const replica_states[] = {"training", "spare",  "healing", "regrouping",
                                              "joining",  "barred", "silent",  "leaving"};
 
-static const char *text_of(const json_t *object, const char *key) {
-    return json_string_value(json_object_get(object, key));
-}
-
 /* Names have no control characters. */
 static void put_label(FILE *out, char opening, const char *label, const char *value) {
     fprintf(out, "%c%s=\"", opening, label);
@@ -43,7 +40,7 @@ static void put_label(FILE *out, char opening, const char *label, const char *va
 static void put(FILE *out, const struct metric *metric, const json_t *job, const char *label,
                 const char *text, double value) {
     fprintf(out, "convoy_%s", metric->name);
-    put_label(out, '{', "convoy_job", text_of(job, "name"));
+    put_label(out, '{', "convoy_job", text_at(job, "name"));
     if (label)
         put_label(out, ',', label, text);
     fprintf(out, "} %.15g\n", value);
@@ -58,10 +55,10 @@ static void put_replicas(FILE *out, const struct metric *metric, const json_t *j
         size_t index = 0, count = 0;
         const json_t *replica = NULL;
         json_array_foreach(json_object_get(job, "replicas"), index, replica) {
-            bool fits = !strcmp(text_of(replica, "state"), replica_states[state]);
+            bool fits = !strcmp(text_at(replica, "state"), replica_states[state]);
             count += fits;
             if (fits && metric->shape == OF_REPLICA)
-                put(out, metric, job, "replica", text_of(replica, "name"), value_of(metric, replica));
+                put(out, metric, job, "replica", text_at(replica, "name"), value_of(metric, replica));
         }
         if (metric->shape == REPLICA_STATES)
             put(out, metric, job, "state", replica_states[state], (double)count);
@@ -74,7 +71,7 @@ static void put_job(FILE *out, const struct metric *metric, const json_t *job) {
     if (metric->shape == OF_JOB)
         put(out, metric, job, NULL, NULL, value_of(metric, job));
     else if (metric->shape == JOB_STATE)
-        put(out, metric, job, "state", text_of(job, "state"), 1);
+        put(out, metric, job, "state", text_at(job, "state"), 1);
     else if (metric->shape != JOB_COUNTS)
         put_replicas(out, metric, job);
     else
@@ -90,7 +87,7 @@ char *metrics_render(const json_t *status) {
     json_t *jobs = json_object(), *job = NULL;
     const char *name = NULL;
     json_array_foreach(json_object_get(status, "jobs"), index, job)
-        json_object_set(jobs, text_of(job, "name"), job);
+        json_object_set(jobs, text_at(job, "name"), job);
     for (const struct metric *metric = metrics; out && metric < metrics + LENGTH(metrics); metric++) {
         fprintf(out, "# HELP convoy_%s %s\n# TYPE convoy_%s %s\n", metric->name, metric->help, metric->name,
                 metric->type);

@@ -163,6 +163,8 @@ void job_log(struct job *job, enum event_kind kind, const char *format, ...) PRI
 bool job_explain_wait(struct job *job, const char *reason);
 void notify(const struct replica *replica, Wire__Notice notice);
 void warn(const struct replica *replica, const char *text);
+
+/* issue.c */
 uint64_t draw_id(struct quorum_core *core);
 
 /* Makes the chosen replicas the job's quorum. Each process then gets its view of it through `deliver`. */

@@ -1,6 +1,8 @@
 /* Describes the jobs as JSON. docs/lighthouse.md lists the fields. */
 #include "lighthouse/model.h"
 
+#include "base/json.h"
+
 static const char *replica_state(const struct replica *replica) {
     const struct job *job = replica->job;
     const struct process *first = replica->ranks;
@@ -44,8 +46,8 @@ static const char *find_slowest(const json_t *replicas) {
     size_t index = 0;
     const json_t *replica = NULL;
     json_array_foreach(replicas, index, replica) {
-        json_int_t step_ms = json_integer_value(json_object_get(replica, "step_ms"));
-        slowest = step_ms > most ? json_string_value(json_object_get(replica, "name")) : slowest;
+        json_int_t step_ms = number_at(replica, "step_ms");
+        slowest = step_ms > most ? text_at(replica, "name") : slowest;
         most = MAX(most, step_ms);
     }
     return slowest;

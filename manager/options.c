@@ -1,7 +1,7 @@
 #include "manager/options.h"
 
 #include "base/alloc.h"
-#include "base/secret.h"
+#include "base/token.h"
 #include <stdlib.h>
 #include <string.h>
 

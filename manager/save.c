@@ -13,10 +13,7 @@ static bool is_writer(const struct step_core *core) {
 /* A save is lost with its writer, and is never begun if its step commits by a verdict. */
 static void make_up_for_failures(convoy_manager *manager) {
     struct saver *saver = &manager->saver;
-    const Wire__Quorum *quorum = manager->core.quorum;
-    bool writer_lost = saver->pending_writer != 0;
-    for (size_t i = 0; writer_lost && i < quorum->n_members; i++)
-        writer_lost = quorum->members[i]->id != saver->pending_writer;
+    bool writer_lost = saver->pending_writer && !step_has_member(&manager->core, saver->pending_writer);
     saver->wanted |= writer_lost || (saver->proposed_step && saver->proposed_step <= manager->core.tag.steps);
 }
 

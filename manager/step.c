@@ -284,12 +284,16 @@ bool step_must_serve(const struct step_core *core) {
     return false;
 }
 
-bool step_can_prepare(const struct step_core *core) {
-    const Wire__Member *source = step_source(core);
-    for (size_t i = 0; core->open && i < core->quorum->n_members; i++)
-        if (!source || core->quorum->members[i]->id == source->id)
+bool step_has_member(const struct step_core *core, uint64_t id) {
+    for (size_t i = 0; i < core->quorum->n_members; i++)
+        if (core->quorum->members[i]->id == id)
             return true;
     return false;
+}
+
+bool step_can_prepare(const struct step_core *core) {
+    const Wire__Member *source = step_source(core);
+    return core->open && (!source || step_has_member(core, source->id));
 }
 
 static void end_preparation(struct step_core *core, enum step_stage stage) {

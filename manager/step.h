@@ -86,6 +86,9 @@ static inline bool step_is_running(const struct step_core *core) {
     return core->phase == WIRE__PHASE__PHASE_RUNNING && !core->halting;
 }
 
+/* In the quorum that it is in, or left last. */
+bool step_has_member(const struct step_core *core, uint64_t id);
+
 /* From the lighthouse. It may take parts out of the order. */
 void step_order(struct step_core *core, Wire__Order *order);
 

@@ -70,10 +70,9 @@ static void put_collectives(const convoy_manager *manager, const struct lane *la
     for (size_t i = 0; i < lane->count; i++) {
         const convoy_future *future = lane->log[i];
         char name[SIGNATURE_TEXT_SIZE];
-        signature_describe(&future->collective.signature, name);
-        name[strstr(name, " in step") ? strstr(name, " in step") - name : 0] = '\0';
         if (future->began_us && future->ended_us >= future->began_us)
-            put_span(manager, track, *name ? name : "vote", future->began_us, future->ended_us);
+            put_span(manager, track, signature_name(&future->collective.signature, name), future->began_us,
+                     future->ended_us);
     }
 }
 

@@ -86,7 +86,7 @@ convoy_status convoy_buckets_create(const convoy_tensor *gradients, size_t count
         (options && (options->size < sizeof *options || (options->error_feedback && !options->compression))))
         return CONVOY_INVALID;
     for (size_t i = 0, total = 0; i < count; total += gradients[i++].count)
-        if ((unsigned)gradients[i].dtype >= DTYPE_COUNT || gradients[i].count > (UINT64_C(1) << 48) - total ||
+        if ((unsigned)gradients[i].dtype >= DTYPE_COUNT || gradients[i].count > MAX_ELEMENTS - total ||
             gradients[i].memory != gradients->memory)
             return CONVOY_INVALID;
     struct error error;

@@ -46,10 +46,8 @@ static convoy_status set_up(convoy_pipeline *pipeline, const convoy_pipeline_opt
         convoy_tensor *output = &pipeline->outputs[stage];
         *output = options->outputs[stage];
         output->data = NULL;
-        if (device_check(output, "a stage's output", error))
-            return error->status;
-        output->data = output; /* To pass the check. */
-        if (tensor_check(output, "a stage's output", error))
+        if (tensor_check_form(output, "a stage's output", error) ||
+            device_check(output, "a stage's output", error))
             return error->status;
         if (output->memory != pipeline->outputs->memory || output->stream != pipeline->outputs->stream)
             return fail(error, CONVOY_INVALID,

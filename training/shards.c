@@ -16,7 +16,7 @@ convoy_status shards_refuse(const convoy_shards *shards, convoy_status status, c
 }
 
 struct stage *shards_find(convoy_shards *shards, uint32_t number) {
-    if (!shards || is_error(convoy_outcome(shards->manager)))
+    if (is_error(outcome_of(shards)))
         return NULL;
     if (number >= MAX_STAGES || !shards->stages[number])
         shards_refuse(shards, CONVOY_INVALID, "this rank has not added a stage %u", number);
@@ -94,10 +94,7 @@ static convoy_status check_parameter(convoy_shards *shards, const convoy_paramet
         tensor.stream != shards->place.stream)
         return fail(error, CONVOY_INVALID,
                     "\"%s\" must be f32, in the memory and on the stream of the other parameters", name);
-    if (device_check(&tensor, name, error))
-        return error->status;
-    tensor.data = &tensor; /* It need not have any. */
-    return tensor_check(&tensor, name, error);
+    return tensor_check_form(&tensor, name, error) ? error->status : device_check(&tensor, name, error);
 }
 
 static bool lay_out(convoy_shards *shards, struct stage *stage, const convoy_parameter *parameters,
@@ -180,8 +177,8 @@ static bool fill_stage(convoy_shards *shards, struct stage *stage, const convoy_
 
 convoy_status convoy_shards_add(convoy_shards *shards, uint32_t number, const convoy_parameter *parameters,
                                 size_t count, convoy_shard *shard) {
-    if (!shards || is_error(convoy_outcome(shards->manager)))
-        return shards ? convoy_outcome(shards->manager) : CONVOY_SYSTEM;
+    if (is_error(outcome_of(shards)))
+        return outcome_of(shards);
     if (number >= MAX_STAGES || shards->stages[number] || shards->weights.buffers || (count && !parameters))
         return shards_refuse(shards, CONVOY_INVALID,
                              "stage %u must be below %d, and be added once, before the first step", number,
@@ -204,7 +201,7 @@ convoy_status convoy_shards_add_state(convoy_shards *shards, uint32_t number, co
                                       convoy_tensor *state) {
     struct stage *stage = shards_find(shards, number);
     if (!stage)
-        return shards ? convoy_outcome(shards->manager) : CONVOY_SYSTEM;
+        return outcome_of(shards);
     float *flat = add_flat(shards, stage);
     if (!flat)
         return shards_refuse(shards, CONVOY_SYSTEM, "there is no memory for stage %u", number);

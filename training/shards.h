@@ -68,6 +68,10 @@ static inline struct span piece_of(const convoy_shards *shards, const struct sta
     return (struct span){start + size * shard / ranks, size * (shard + 1) / ranks - size * shard / ranks};
 }
 
+static inline convoy_status outcome_of(const convoy_shards *shards) {
+    return shards ? convoy_outcome(shards->manager) : CONVOY_SYSTEM;
+}
+
 /* NULL, after failing the manager, if there is none or it has failed before. */
 struct stage *shards_find(convoy_shards *shards, uint32_t number);
 convoy_status shards_refuse(const convoy_shards *shards, convoy_status status, const char *format, ...)

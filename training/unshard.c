@@ -5,10 +5,6 @@
  */
 #include "training/shards.h"
 
-static convoy_status outcome_of(const convoy_shards *shards) {
-    return shards ? convoy_outcome(shards->manager) : CONVOY_SYSTEM;
-}
-
 static void post(convoy_shards *shards, struct futures *futures, bool sends, uint32_t shard,
                  convoy_tensor tensor) {
     if (!array_reserve(&futures->items, &futures->capacity, futures->count + 1, sizeof(convoy_future *))) {

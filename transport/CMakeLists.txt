@@ -6,7 +6,7 @@ foreach(name convoy torchft)
 endforeach()
 
 add_library(convoy_transport STATIC address.c doorman.c fork_guard.c http_client.c http_server.c local.c rpc.c
-                                    rpc_server.c tcp.c tls.c wire.c convoy.pb-c.c torchft.pb-c.c)
+                             rpc_client.c rpc_server.c tcp.c tls.c wire.c convoy.pb-c.c torchft.pb-c.c)
 target_include_directories(convoy_transport SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(convoy_transport PUBLIC convoy_base PkgConfig::libprotobuf-c
                                        PRIVATE grpc_static PkgConfig::libcurl PkgConfig::libmicrohttpd)

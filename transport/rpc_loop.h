@@ -1,4 +1,4 @@
-/* What the two sides of rpc.h share. */
+/* What the loop and the two sides of rpc.h share. */
 #ifndef TRANSPORT_RPC_LOOP_H
 #define TRANSPORT_RPC_LOOP_H
 

@@ -4,7 +4,7 @@
 #include "collectives/module.h"
 #include <pthread.h>
 
-enum { DIGEST_BYTES_PER_THREAD = 512, PINNED_UNIT = 2 * MIB };
+enum { PINNED_UNIT = 2 * MIB };
 
 const struct device *gpu;
 
@@ -59,31 +59,4 @@ void device_give_pinned(void *memory, size_t size) {
 
 void device_trim(void) {
     device_give_pinned(NULL, 0);
-}
-
-convoy_status device_hash_add(struct device_hash *hash, const convoy_tensor *tensor, uint64_t seed,
-                              struct error *error) {
-    if (!hash->sums) {
-        hash->sums = gpu->allocate(DIGEST_SUMS * sizeof *hash->sums, false);
-        if (!hash->sums)
-            return fail(error, CONVOY_SYSTEM, "the GPU is out of memory");
-        hash->stream = gpu->stream_create();
-        gpu->zero(hash->sums, DIGEST_SUMS * sizeof *hash->sums, hash->stream);
-    }
-    struct digest work = {tensor->data, tensor_bytes(tensor), seed, hash->sums};
-    gpu->launch(KERNEL_digest, &work, howmany(work.size, DIGEST_BYTES_PER_THREAD), hash->stream);
-    return CONVOY_OK;
-}
-
-convoy_status device_hash_finish(struct device_hash *hash, uint64_t *total, struct error *error) {
-    if (!hash->sums)
-        return CONVOY_OK;
-    unsigned long long sums[DIGEST_SUMS] = {0};
-    gpu->copy(sums, hash->sums, sizeof sums, hash->stream);
-    convoy_status status = gpu->drain(hash->stream, error);
-    for (size_t i = 0; i < DIGEST_SUMS; i++)
-        *total += sums[i];
-    gpu->stream_destroy(hash->stream);
-    gpu->release(hash->sums, false);
-    return status;
 }

@@ -54,16 +54,4 @@ void *device_take_pinned(size_t size);
 void device_give_pinned(void *memory, size_t size);
 void device_trim(void);
 
-/* A hash of tensors, computed where they are. Start from zeros. */
-struct device_hash {
-    unsigned long long *sums;
-    void *stream;
-};
-
-/* The tensor's own stream must have been drained. */
-convoy_status device_hash_add(struct device_hash *hash, const convoy_tensor *tensor, uint64_t seed,
-                              struct error *error);
-/* Adds the result to `*total`, and frees `hash`. */
-convoy_status device_hash_finish(struct device_hash *hash, uint64_t *total, struct error *error);
-
 #endif
