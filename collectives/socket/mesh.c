@@ -8,6 +8,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* Over TCP large chunks save system calls. Shared memory has none, and small ones keep all in the cache. */
+enum { CHUNK_BYTES = 512 * KIB, SHARED_CHUNK_BYTES = 128 * KIB };
+
 convoy_status mesh_link_failed(struct mesh *mesh, uint32_t peer, int cause, struct error *error) {
     mesh->base.suspects[peer] = true;
     return fail(error, CONVOY_UNREACHABLE, "the link to %s at %s failed: %s", mesh_name(mesh, peer),
@@ -108,6 +111,16 @@ static convoy_status socket_abort(struct group *group, struct error *error) {
 
 const struct group_methods mesh_methods = {socket_submit, socket_advance, socket_abort, socket_close};
 
+/* All members must cut a collective alike, so this goes by their addresses and not by one member's links. */
+static bool shares_memory(const struct endpoint *endpoint, const struct membership *membership) {
+    const char *port = strrchr(endpoint->address, ':');
+    bool shares = port && endpoint->backend != &tcp_backend;
+    for (uint32_t i = 0; shares && i < membership->size; i++)
+        shares =
+            !strncmp(membership->peers[i].address, endpoint->address, (size_t)(port + 1 - endpoint->address));
+    return shares;
+}
+
 static convoy_status socket_open(struct endpoint *endpoint, const struct membership *membership,
                                  struct group **group, struct error *error) {
     struct mesh *mesh = calloc(1, sizeof *mesh);
@@ -115,6 +128,7 @@ static convoy_status socket_open(struct endpoint *endpoint, const struct members
         return fail_memory(error);
     mesh->base = (struct group){&mesh_methods, *membership, mesh->suspects};
     mesh->bell = -1;
+    mesh->chunk_bytes = shares_memory(endpoint, membership) ? SHARED_CHUNK_BYTES : CHUNK_BYTES;
     mesh->endpoint = (struct socket_endpoint *)endpoint;
     mesh->links = calloc(membership->size, sizeof *mesh->links);
     for (uint32_t i = 0; mesh->links && i < membership->size; i++)

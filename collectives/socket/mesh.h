@@ -84,6 +84,7 @@ struct mesh {
     struct link *links; /* By member. Our own is unused. */
     struct pollfd *polls;
     const void **sources;
+    size_t chunk_bytes;
     uint64_t opened_ms, checked_ms;
     /* While the links' data goes by another way: a descriptor that ends a wait, as a hangup then does; or -1.
      */

@@ -15,7 +15,7 @@
 #include "collectives/reduce.h"
 #include <string.h>
 
-enum { WINDOW = 2, CHUNK_BYTES = 512 * KIB, SMALL_BYTES = 96 * KIB, CACHE_LINE = 64 };
+enum { WINDOW = 2, SMALL_BYTES = 96 * KIB, CACHE_LINE = 64 };
 
 /* Pieces alternate between raw chunks and results. Those that fall outside the rounds are empty. */
 static bool is_raw(size_t piece) {
@@ -66,7 +66,7 @@ void schedule_begin(struct mesh *mesh) {
         schedule->slot = roundup(collective->input_bytes, CACHE_LINE);
         return;
     }
-    schedule->slot = MIN(CHUNK_BYTES, SCRATCH_BYTES / (WINDOW * peers) / CACHE_LINE * CACHE_LINE);
+    schedule->slot = MIN(mesh->chunk_bytes, SCRATCH_BYTES / (WINDOW * peers) / CACHE_LINE * CACHE_LINE);
     schedule->rounds = howmany(howmany(schedule->total, size) * schedule->element, schedule->slot);
 }
 
