@@ -10,6 +10,10 @@ torchft: Any = __import__("torchft.coordination")
 _stores: list[Any] = []
 
 
+def gloo(timeout: float) -> Any:
+    return torchft.ProcessGroupGloo(timeout=timedelta(seconds=timeout))
+
+
 def manager(
     lighthouse: str,
     name: str,
@@ -22,7 +26,6 @@ def manager(
     distributed: Any = dist
     _stores.append(distributed.TCPStore(host, 0, is_master=True, wait_for_workers=False))
     return torchft.Manager(
-        pg=torchft.ProcessGroupGloo(timeout=timedelta(seconds=gloo_timeout)),
         load_state_dict=load,
         state_dict=save,
         rank=0,
@@ -32,5 +35,5 @@ def manager(
         lighthouse_addr=f"http://{lighthouse}",
         replica_id=name,
         hostname=host,
-        **{"min_replica_size": 1} | options,
+        **{"min_replica_size": 1, "pg": gloo(gloo_timeout)} | options,
     )

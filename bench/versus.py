@@ -74,5 +74,6 @@ def python_heal(cluster: Cluster) -> Iterator[Row]:
             [
                 Peer("torchft", scaled(times["0"], "ms"), goals[0]),
                 Peer("torchft, best chunking", scaled(times[best], "ms"), goals[1]),
+                Peer("torchft, PGTransport in place", scaled(times["gloo"], "ms"), goals[1]),
             ],
         )

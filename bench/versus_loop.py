@@ -163,10 +163,25 @@ def time_heals(tensors: int, size: int) -> None:
     def ours(stack: contextlib.ExitStack) -> None:
         assert next(stack.enter_context(convoy_steps(model))).commit()
 
-    def theirs(chunks: int) -> float:
+    def over_http(chunks: int) -> dict[str, Any]:
+        return {
+            "checkpoint_transport": peer.torchft.checkpointing.HTTPTransport(timedelta(seconds=60), chunks)
+        }
+
+    def over_gloo() -> dict[str, Any]:
+        """It receives straight into the model, so a heal that fails leaves a mixture there."""
+        group, module = peer.gloo(60), importlib.import_module("torchft.checkpointing.pg_transport")
+        transport = module.PGTransport(
+            group,
+            timedelta(seconds=60),
+            torch.device("cpu"),
+            lambda: {"user": {"default": model.state_dict()}},
+        )
+        return {"pg": group, "checkpoint_transport": transport}
+
+    def theirs(options: Callable[[], dict[str, Any]]) -> float:
         def heal(stack: contextlib.ExitStack) -> None:
-            transport = peer.torchft.checkpointing.HTTPTransport(timedelta(seconds=60), chunks)
-            manager = stack.enter_context(torchft_manager(lighthouse, model, checkpoint_transport=transport))
+            manager = stack.enter_context(torchft_manager(lighthouse, model, **options()))
             manager.start_quorum()
             manager.allreduce(torch.zeros(1)).wait()  # Or the source would withdraw its state too soon.
             assert manager.should_commit()
@@ -174,8 +189,8 @@ def time_heals(tensors: int, size: int) -> None:
         with torchft_lighthouse() as lighthouse:
             return checked(heal)
 
-    systems = {str(chunks): partial(theirs, chunks) for chunks in (0, 4, 16)}
-    in_turns("heal", {"ours": partial(checked, ours), **systems}, rounds=3)
+    systems = {str(chunks): partial(theirs, partial(over_http, chunks)) for chunks in (0, 4, 16)}
+    in_turns("heal", {"ours": partial(checked, ours), **systems, "gloo": partial(theirs, over_gloo)})
 
 
 if WHAT == "heal":
