@@ -61,16 +61,17 @@ static convoy_status read_head(struct reading *reading, size_t file_size, struct
     struct snapshot_head head = {.file_size = file_size, .may_be_foreign = reading->load->may_be_foreign};
     if (!file_read_at(reading->file, prefix, sizeof prefix, 0))
         return snapshot_unreadable(error);
-    if (snapshot_head_size(prefix, &head.size, error))
-        return error->status;
+    convoy_status status = snapshot_head_size(prefix, &head.size, error);
+    if (status)
+        return status;
     if (head.size > file_size)
         return fail(error, CONVOY_CORRUPT, "it is cut short");
     uint8_t *bytes = malloc(head.size);
     head.bytes = bytes;
-    convoy_status status = !bytes ? fail_memory(error)
-                           : !file_read_at(reading->file, bytes, head.size, 0)
-                               ? snapshot_unreadable(error)
-                               : snapshot_from_head(&head, &reading->snapshot, error);
+    status = !bytes ? fail_memory(error)
+             : !file_read_at(reading->file, bytes, head.size, 0)
+                 ? snapshot_unreadable(error)
+                 : snapshot_from_head(&head, &reading->snapshot, error);
     free(bytes);
     return status;
 }

@@ -10,6 +10,8 @@ import zipfile
 from importlib.metadata import version
 from pathlib import Path
 
+from licences import copy_licences, package_of
+
 ROOT = Path(__file__).parents[1]
 PROGRAMS = ("convoy", "worker", "test-conformance", "train-cuda", "measure-gpu")
 OF_THE_HOST = re.compile(
@@ -26,13 +28,6 @@ def output(*command: object) -> str:
     return subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def add_licence(library: Path, bundle: Path) -> None:
-    package = output("dpkg-query", "--search", "*" + str(library.resolve()).removeprefix("/usr")).split(":")[
-        0
-    ]
-    shutil.copy(f"/usr/share/doc/{package}/copyright", bundle / "licences" / package)
-
-
 def private_name(name: str) -> str:
     """So that a host program which has loaded its own OpenSSL, say, does not get the two mixed up."""
     return name if name.startswith("libconvoy") else name.replace(".so", "-for-convoy.so", 1)
@@ -46,14 +41,15 @@ def add_binaries(build: Path, bundle: Path) -> None:
     places = {bundle / "lib" / private_name(name): path for name, path in needed.items()}
     places |= {bundle / path.parent.name / path.name: path for path in ours}
     renames = [word for name in needed for word in ("--replace-needed", name, private_name(name))]
+    packages = set()
     for place, path in places.items():
         output("strip", "--strip-unneeded", "-o", place, path)
         output("patchelf", *renames, place)
         output("patchelf", "--set-rpath", SEARCH_PATH, place)
         if not path.name.startswith("libconvoy") and path not in ours:
             output("patchelf", "--set-soname", place.name, place)
-            add_licence(path, bundle)
-    add_licence(Path(output("cc", "-print-file-name=libgrpc.a").strip()), bundle)
+            packages.add(package_of(path))
+    copy_licences(packages, bundle / "licences")
     (bundle / "lib/libconvoy.so").symlink_to("libconvoy.so.0")
     for module in bundle.glob("lib/libconvoy-*.so"):
         (bundle / "bin" / module.name).symlink_to(f"../lib/{module.name}")

@@ -50,6 +50,8 @@ def test_the_wheel_carries_all_it_needs_and_trains_through_kills(tmp_path, light
         "".join(f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages())
     )
     run("python", "-m", "pip", "install", "--no-index", wheel)
+    (licences,) = packages.glob("convoy_ft-*.dist-info/licenses")
+    assert {"LICENSE", "libcurl4", "libgrpc-dev", "LGPL-2.1"} <= {path.name for path in licences.rglob("*")}
     for binary in ("libconvoy.so", "convoy"):
         outside = re.findall(r"(\S+) => /(?:usr/)?lib", run("ldd", packages / "convoy" / binary))
         assert {name.split(".")[0] for name in outside} <= {

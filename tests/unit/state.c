@@ -62,6 +62,11 @@ static convoy_status load_in_three_tries(void *context, const convoy_state *save
     wanted[1].tensor.count = 2;
     assert_int_equal(convoy_state_get_all(saved, wanted, 3), CONVOY_MISMATCH);
     assert_true(values[0] == 0 && values[1] == 0);
+    const char *name = NULL;
+    assert_int_equal(convoy_state_count(saved), 2);
+    assert_ptr_equal(convoy_state_at(saved, 1, &name), convoy_state_find(saved, "b"));
+    assert_string_equal(name, "b");
+    assert_null(convoy_state_at(saved, 2, NULL));
     return convoy_state_get_all(saved, wanted, 2);
 }
 
