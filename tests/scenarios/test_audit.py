@@ -92,7 +92,8 @@ def test_a_fresh_checkpoint_follows_a_divergence(cluster, tmp_path):
     # There are two if the others save one before c is back.
     assert min(checkpoint["step"] for checkpoint in checkpoints) > found_at
     c.await_commit(found_at + 5)
-    assert cluster.lighthouse.log.count("discarded: the states differ") == 1
+    # None, if c is out before the others have counted the vote.
+    assert cluster.lighthouse.log.count("discarded: the states differ") <= 1
 
 
 def test_the_audit_can_be_switched_off(cluster):

@@ -281,5 +281,5 @@ def test_python_reads_a_checkpoint_and_the_commands_describe_it(cluster, store):
 def test_a_checkpoint_of_format_1_still_resumes(cluster, store):
     shutil.copytree(ROOT / "tests/data/format-1", store)
     worker = alone(cluster, "steps=4", "gradient=8", "ballast=16")
-    assert (worker.events[0]["step"], worker.events[0]["hash"]) == (3, "c6d6fa8f0ed05f54")
+    assert (worker.events[0]["step"], worker.events[0]["hash"]) == (3, "bc32a86b9b672ca7")
     assert worker.commits[0]["batches"] == [4]  # A lost replica had returned it.

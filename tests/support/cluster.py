@@ -205,7 +205,8 @@ class Cluster:
 
     def finish(self, *workers: Process) -> list[Event]:
         """Checks that these reach one state, has them leave, and returns the history that they share."""
-        step = max(worker.await_commit()["step"] for worker in workers)
+        # Past any replay after a last failure, whose returned batches would look lost.
+        step = max(worker.await_commit()["step"] for worker in workers) + 2
         for worker in workers:
             worker.await_commit(step)
         tags = {event["tag"] for worker in workers for event in worker.commits if event["step"] == step}

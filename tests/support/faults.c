@@ -9,6 +9,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { LONGER_THAN_A_HEARTBEAT_MS = 300 };
+
 static char armed[32];
 static uint64_t from_step;
 static atomic_uint_fast64_t current_step;
@@ -50,6 +52,10 @@ static void pass_point(const char *point) {
 
 void faults_in_compute(uint64_t step) {
     atomic_store(&current_step, step);
+    /* Until a heartbeat has told of the last commit, a peer that is slow to count its vote may replay that
+     * step instead, and tests could not say which step loses this replica. */
+    if (!atomic_load(&spent) && (is_due("kill-compute") || is_due("stop-compute")))
+        clock_sleep_ms(LONGER_THAN_A_HEARTBEAT_MS);
     pass_point("compute");
 }
 
