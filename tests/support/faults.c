@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { LONGER_THAN_A_HEARTBEAT_MS = 300 };
+enum { LONGER_THAN_A_HEARTBEAT_MS = 500 };
 
 static char armed[32];
 static uint64_t from_step;
