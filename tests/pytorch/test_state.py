@@ -1,6 +1,7 @@
 """State on its way to a joiner or through a checkpoint."""
 
 import math
+import shutil
 import threading
 from collections import Counter, OrderedDict, defaultdict
 
@@ -11,6 +12,7 @@ from torch.optim import lr_scheduler as schedules
 
 import convoy.torch
 from convoy.torch import tagged
+from tests.support.cluster import ROOT
 
 
 def assert_same(ours, theirs):
@@ -197,3 +199,30 @@ def test_a_model_that_takes_part_in_its_load_sees_its_whole_state(tmp_path, hook
         with convoy.torch.join(model, checkpoint_dir=tmp_path) as job:
             assert all(step.commit() for step in job.steps(steps))
     assert seen == [1]
+
+
+def train_the_sample(steps, folder):
+    model = nn.Sequential(nn.Conv2d(2, 2, 2), nn.BatchNorm2d(2)).to(memory_format=torch.channels_last)
+    optimizer = optim.SGD(model.parameters(), 0.5, momentum=0.5)
+    extra = {"seen": {0: (b"a", 0.5)}, "flags": torch.zeros(2, dtype=torch.bool)}
+    with convoy.torch.join(model, optimizer, extra=extra, checkpoint_dir=folder) as job:
+        for step in job.steps(steps):
+            if step.index == 1:
+                assert job.progress["committed"] == 0
+                return model, optimizer, extra
+            model[0].weight.data.copy_(torch.arange(16).view(2, 2, 2, 2))
+            step.backward(model[0].weight.sum())
+            assert step.commit()
+            optimizer.step()
+            model[1].running_mean += 3
+            extra["seen"][1], extra["flags"][1] = None, True
+
+
+def test_a_checkpoint_of_format_1_still_resumes(tmp_path):
+    """The sample is from `train_the_sample(1, folder)`."""
+    shutil.copytree(ROOT / "tests/data/format-1-pytorch", tmp_path / "store")
+    model, optimizer, extra = train_the_sample(2, tmp_path / "store")
+    assert model[0].weight.flatten().tolist() == [number - 0.5 for number in range(16)]
+    assert_same(optimizer.state[model[0].weight]["momentum_buffer"], torch.ones_like(model[0].weight))
+    assert model[1].running_mean.tolist() == [3, 3]
+    assert_same(extra, {"seen": {0: (b"a", 0.5), 1: None}, "flags": torch.tensor([False, True])})
