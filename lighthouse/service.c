@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "base/secret.h"
 #include "base/thread.h"
+#include "transport/doorman.h"
 #include "transport/rpc.h"
 #include <semaphore.h>
 #include <stdatomic.h>
@@ -53,7 +54,7 @@ static uint64_t read_clock(struct lighthouse *lighthouse) {
 
 static void take_action(struct lighthouse *lighthouse, struct quorum_action *action) {
     struct address caller;
-    bool connected = action->connection && rpc_find_caller(lighthouse->loop, action->connection, &caller);
+    bool connected = action->connection && doorman_find(action->connection, &caller);
     if (action->kind == ACTION_SEND || action->kind == ACTION_REPLY) {
         (action->kind == ACTION_SEND ? rpc_send : rpc_reply)(action->stream, action->packet);
         return;

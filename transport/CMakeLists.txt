@@ -10,3 +10,4 @@ add_library(convoy_transport STATIC address.c doorman.c fork_guard.c http_client
 target_include_directories(convoy_transport SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(convoy_transport PUBLIC convoy_base PkgConfig::libprotobuf-c
                                        PRIVATE grpc_static PkgConfig::libcurl PkgConfig::libmicrohttpd)
+target_link_options(convoy_transport PUBLIC LINKER:--wrap=accept4) # See doorman.h.

@@ -1,29 +1,15 @@
 #include "transport/doorman.h"
 
 #include "base/alloc.h"
+#include "transport/tcp.h"
+#include <errno.h>
 #include <grpc/support/alloc.h>
-#include <grpc/support/sync.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <uthash.h>
 
-/* gRPC stops accepting for good once it runs out of descriptors, so some are always kept free. */
-enum { SPARE_DESCRIPTORS = 64 };
-
-/* gRPC documents the argument GRPC_ARG_SOCKET_MUTATOR, but keeps its layout in socket_mutator.h, which it
- * does not install. The test of the limit on connections fails if that changes. */
-struct socket_news {
-    int descriptor;
-    enum { DIALLED, LISTENING, ACCEPTED } use;
-};
-
-struct mutator_table {
-    bool (*without_accepted)(int descriptor, struct doorman *doorman);
-    int (*compare)(void *a, void *b);
-    void (*destroy)(void *doorman);
-    bool (*see)(const struct socket_news *news, struct doorman *doorman);
-};
+enum { CONNECTION_LIMIT = 65536, SPARE_DESCRIPTORS = 64 /* For the dashboard. */ };
 
 struct visitor {
     uint64_t number;
@@ -31,15 +17,9 @@ struct visitor {
     UT_hash_handle hh;
 };
 
-struct doorman {
-    const struct mutator_table *table;
-    gpr_refcount references;
-
-    int limit;
-    pthread_mutex_t lock; /* A leaf lock, for all that follows. */
-    uint64_t seen;
-    struct visitor *by_peer, *by_descriptor[DOORMAN_LIMIT];
-};
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* A leaf lock, for the two lines below. */
+static uint64_t seen;
+static struct visitor *by_peer, *by_descriptor[CONNECTION_LIMIT];
 
 /* As gRPC gives it: IPv4 stays so on an IPv6 socket. */
 static bool peer_of(int descriptor, struct address *peer, char text[ADDRESS_TEXT_SIZE]) {
@@ -54,72 +34,57 @@ static bool peer_of(int descriptor, struct address *peer, char text[ADDRESS_TEXT
     return true;
 }
 
-static void forget(struct doorman *doorman, struct visitor *visitor) {
+static void forget(struct visitor *visitor) {
     if (!visitor)
         return;
-    HASH_DEL(doorman->by_peer, visitor);
-    doorman->by_descriptor[visitor->number % DOORMAN_LIMIT] = NULL;
+    HASH_DEL(by_peer, visitor);
+    by_descriptor[visitor->number % CONNECTION_LIMIT] = NULL;
     free(visitor);
 }
 
 /* The system gives out the lowest descriptor that is free, so a high one means that many are open. */
-static bool see(const struct socket_news *news, struct doorman *doorman) {
-    if (news->use != ACCEPTED)
-        return true;
+static bool is_within_limit(int descriptor) {
+    struct rlimit allowed = {0};
+    getrlimit(RLIMIT_NOFILE, &allowed);
+    return descriptor <
+           (int)MIN(allowed.rlim_cur - MIN(SPARE_DESCRIPTORS, allowed.rlim_cur / 2), CONNECTION_LIMIT);
+}
+
+static bool admit(int descriptor) {
     struct address peer;
-    struct visitor *visitor = news->descriptor < doorman->limit ? calloc(1, sizeof *visitor) : NULL,
-                   *same = NULL;
-    if (!visitor || !peer_of(news->descriptor, &peer, visitor->peer)) {
+    struct visitor *visitor = is_within_limit(descriptor) ? calloc(1, sizeof *visitor) : NULL, *same = NULL;
+    if (!visitor || !peer_of(descriptor, &peer, visitor->peer)) {
         free(visitor);
-        shutdown(news->descriptor, SHUT_RDWR);
-        return true; /* False would close the listener. */
+        return false;
     }
-    pthread_mutex_lock(&doorman->lock);
-    forget(doorman, doorman->by_descriptor[news->descriptor]);
-    HASH_FIND_STR(doorman->by_peer, visitor->peer, same);
-    forget(doorman, same);
-    visitor->number = ++doorman->seen * DOORMAN_LIMIT + (uint64_t)news->descriptor;
-    doorman->by_descriptor[news->descriptor] = visitor;
-    HASH_ADD_STR(doorman->by_peer, peer, visitor);
-    pthread_mutex_unlock(&doorman->lock);
+    pthread_mutex_lock(&lock);
+    forget(by_descriptor[descriptor]);
+    HASH_FIND_STR(by_peer, visitor->peer, same);
+    forget(same);
+    visitor->number = ++seen * CONNECTION_LIMIT + (uint64_t)descriptor;
+    by_descriptor[descriptor] = visitor;
+    HASH_ADD_STR(by_peer, peer, visitor);
+    pthread_mutex_unlock(&lock);
     return true;
 }
 
-static void *keep(void *doorman) {
-    return doorman;
+__typeof__(system_accept) doorman_accept __asm__("__wrap_accept4");
+
+/* After nearly any other error than EAGAIN, such as a lack of descriptors, gRPC never accepts again. */
+int doorman_accept(int listener, struct sockaddr *peer, socklen_t *size, int flags) {
+    for (socklen_t room = *size;; *size = room) {
+        int accepted = system_accept(listener, peer, size, flags);
+        if (accepted >= 0 && admit(accepted))
+            return accepted;
+        if (accepted < 0 && errno != ECONNABORTED && errno != EINTR) {
+            errno = EAGAIN;
+            return -1;
+        }
+        tcp_close(&accepted);
+    }
 }
 
-static void leave_alone(void *doorman) {
-    (void)doorman;
-}
-
-static int compare(void *a, void *b) {
-    return (a > b) - (a < b);
-}
-
-struct doorman *doorman_create(grpc_arg *argument) {
-    static const struct mutator_table table = {NULL, compare, leave_alone, see};
-    static const grpc_arg_pointer_vtable pointer = {keep, leave_alone, compare};
-    struct doorman *doorman = calloc(1, sizeof *doorman);
-    struct rlimit allowed = {0};
-    if (!doorman)
-        return NULL;
-    getrlimit(RLIMIT_NOFILE, &allowed);
-    doorman->table = &table;
-    gpr_ref_init(&doorman->references, 1);
-    doorman->limit = (int)MIN(allowed.rlim_cur - MIN(SPARE_DESCRIPTORS, allowed.rlim_cur / 2), DOORMAN_LIMIT);
-    pthread_mutex_init(&doorman->lock, NULL);
-    *argument = (grpc_arg){GRPC_ARG_POINTER, GRPC_ARG_SOCKET_MUTATOR, .value.pointer = {doorman, &pointer}};
-    return doorman;
-}
-
-void doorman_destroy(struct doorman *doorman) {
-    for (size_t i = 0; doorman && doorman->by_peer && i < DOORMAN_LIMIT; i++)
-        forget(doorman, doorman->by_descriptor[i]);
-    free(doorman);
-}
-
-uint64_t doorman_identify(struct doorman *doorman, grpc_call *call) {
+uint64_t doorman_identify(grpc_call *call) {
     char *uri = grpc_call_get_peer(call), text[ADDRESS_TEXT_SIZE] = "";
     const char *end = strstr(uri, "%5D");
     if (end && !strncmp(uri, "ipv6:%5B", 8))
@@ -128,20 +93,20 @@ uint64_t doorman_identify(struct doorman *doorman, grpc_call *call) {
         TEXT_COPY(text, uri + strlen("ipv4:"));
     gpr_free(uri);
     struct visitor *visitor = NULL;
-    pthread_mutex_lock(&doorman->lock);
-    HASH_FIND_STR(doorman->by_peer, text, visitor);
+    pthread_mutex_lock(&lock);
+    HASH_FIND_STR(by_peer, text, visitor);
     uint64_t number = visitor ? visitor->number : 0;
-    pthread_mutex_unlock(&doorman->lock);
+    pthread_mutex_unlock(&lock);
     return number;
 }
 
-bool doorman_find(struct doorman *doorman, uint64_t connection, struct address *peer) {
+bool doorman_find(uint64_t connection, struct address *peer) {
     char text[ADDRESS_TEXT_SIZE];
-    if (!peer_of((int)(connection % DOORMAN_LIMIT), peer, text))
+    if (!peer_of((int)(connection % CONNECTION_LIMIT), peer, text))
         return false;
-    pthread_mutex_lock(&doorman->lock);
-    const struct visitor *visitor = doorman->by_descriptor[connection % DOORMAN_LIMIT];
+    pthread_mutex_lock(&lock);
+    const struct visitor *visitor = by_descriptor[connection % CONNECTION_LIMIT];
     bool open = visitor && visitor->number == connection && !strcmp(visitor->peer, text);
-    pthread_mutex_unlock(&doorman->lock);
+    pthread_mutex_unlock(&lock);
     return open;
 }

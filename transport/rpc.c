@@ -140,7 +140,7 @@ static struct rpc_event complete(struct rpc_loop *loop, const struct batch *batc
                                       GRPC_SLICE_START_PTR(loop->message),
                                       GRPC_SLICE_LENGTH(loop->message),
                                       .method = (unsigned)(stream->method - loop->methods),
-                                      doorman_identify(loop->doorman, stream->call)};
+                                      doorman_identify(stream->call)};
         }
     } else if (batch->kind == BATCH_SEND) {
         grpc_byte_buffer_destroy(stream->outgoing);
@@ -249,6 +249,5 @@ void rpc_loop_destroy(struct rpc_loop *loop) {
     grpc_completion_queue_destroy(loop->completions);
     grpc_slice_unref(loop->reply);
     grpc_shutdown();
-    doorman_destroy(loop->doorman);
     free(loop);
 }

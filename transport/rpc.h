@@ -26,7 +26,7 @@ struct rpc_event {
     bool denied; /* Closed because the token was wrong. */
     const char *detail;
     unsigned method;     /* Of a call: its place among the open methods, */
-    uint64_t connection; /* and what it came over, or 0. */
+    uint64_t connection; /* and what it came over, for doorman_find; or 0. */
 };
 
 /* Whom a client believes. Without certificates there is no TLS. */
@@ -51,8 +51,6 @@ convoy_status rpc_listen(struct rpc_loop *loop, struct address *address, const s
 /* Takes the packet. One without data stands for the one before it, which is then shared and not copied. */
 void rpc_reply(struct rpc_stream *call, struct packet packet);
 void rpc_refuse(struct rpc_stream *call, const char *why);
-/* Gives the address of a call's connection, or false once that has closed. */
-bool rpc_find_caller(struct rpc_loop *loop, uint64_t connection, struct address *address);
 /* Makes a plain call, without the token and without waiting for its answer. */
 void rpc_tell(struct rpc_loop *loop, const struct address *address, const char *method, struct packet packet);
 

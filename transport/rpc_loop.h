@@ -57,7 +57,6 @@ struct rpc_loop {
     grpc_channel *wake_channel;
     grpc_call *wake_call;
     grpc_server *server;
-    struct doorman *doorman;
     struct open_method methods[RPC_OPEN_METHODS];
     grpc_slice reply; /* The last that was given. */
     char proof[SECRET_SIZE];

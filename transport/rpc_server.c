@@ -83,10 +83,6 @@ void rpc_refuse(struct rpc_stream *call, const char *why) {
     conclude(call, GRPC_STATUS_INVALID_ARGUMENT);
 }
 
-bool rpc_find_caller(struct rpc_loop *loop, uint64_t connection, struct address *address) {
-    return doorman_find(loop->doorman, connection, address);
-}
-
 static grpc_server_credentials *credentials_of(const struct identity *identity) {
     if (!identity || !identity->key)
         return grpc_insecure_server_credentials_create();
@@ -104,7 +100,6 @@ convoy_status rpc_listen(struct rpc_loop *loop, struct address *address, const s
     tcp_close(&listener);
 
     grpc_arg arguments[] = {
-        {0},
         NUMBER_ARGUMENT(GRPC_ARG_ALLOW_REUSEPORT, 0),
         NUMBER_ARGUMENT(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, REQUEST_LIMIT),
         NUMBER_ARGUMENT(GRPC_ARG_MAX_CONCURRENT_STREAMS, CALLS_PER_CONNECTION),
@@ -117,9 +112,6 @@ convoy_status rpc_listen(struct rpc_loop *loop, struct address *address, const s
         /* A compressed request would get past the limit on size before it is checked. */
         NUMBER_ARGUMENT(GRPC_COMPRESSION_CHANNEL_ENABLED_ALGORITHMS_BITSET, 1),
     };
-    loop->doorman = doorman_create(&arguments[0]);
-    if (!loop->doorman)
-        return fail_memory(error);
     loop->server = grpc_server_create(&(grpc_channel_args){LENGTH(arguments), arguments}, NULL);
     grpc_server_register_completion_queue(loop->server, loop->completions, NULL);
     for (size_t i = 0; open_methods && i < RPC_OPEN_METHODS; i++)

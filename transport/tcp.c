@@ -41,7 +41,7 @@ int tcp_listen(struct address *address, struct error *error) {
 }
 
 int tcp_accept(int listener) {
-    return accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    return system_accept(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
 }
 
 int tcp_dial(const struct address *address) {

@@ -4,6 +4,9 @@
 
 #include "transport/address.h"
 
+/* The real accept4. That name leads to the doorman. */
+int system_accept(int listener, struct sockaddr *peer, socklen_t *size, int flags) __asm__("__real_accept4");
+
 /* Fills in the port if it was 0. */
 int tcp_listen(struct address *address, struct error *error);
 int tcp_accept(int listener);

@@ -105,19 +105,34 @@ def test_an_old_quorums_secret_opens_no_link(cluster):
             assert link.recv(88) == (greeting(int(group), current, 0, 1) if secret == current else b"")
 
 
-def test_connections_beyond_the_limit_are_closed_and_idle_ones_delay_nobody(cluster):
-    command = [
-        "prlimit",
-        "--nofile=200",
-        BIN / "convoy",
-        "lighthouse",
-        "--bind",
-        "127.0.0.1:0",
-        "--http",
-        "127.0.0.1:0",
-    ]
-    lighthouse = cluster.spawn("lighthouse", command)
+def start_lighthouse_with_200_descriptors(cluster):
+    command = [BIN / "convoy", "lighthouse", "--bind", "127.0.0.1:0", "--http", "127.0.0.1:0"]
+    lighthouse = cluster.spawn("lighthouse", ["prlimit", "--nofile=200", *command])
     cluster.address = lighthouse.await_log(r"listening on (\S+)\n")[1]
+    return lighthouse
+
+
+@pytest.mark.parametrize("port", ["control", "dashboard"])
+def test_a_burst_that_could_take_every_descriptor_does_not_end_the_listening(cluster, port):
+    lighthouse = start_lighthouse_with_200_descriptors(cluster)
+    crowded = address_of(cluster.address if port == "control" else dashboard_of(lighthouse))
+    with contextlib.ExitStack() as stack:
+        lighthouse.signal(signal.SIGSTOP)
+        lighthouse.await_stopped()
+        for _ in range(300):
+            stack.enter_context(socket.create_connection(crowded))
+        lighthouse.signal(signal.SIGCONT)
+        wait_until(
+            lambda: lighthouse.usage()["descriptors"] >= (200 if port == "dashboard" else 130), "the crowd"
+        )
+        assert cluster.convoy("status").returncode != 0
+    wait_until(lambda: lighthouse.usage()["descriptors"] < 50, "the crowd to go")
+    cluster.finish(*cluster.start("a", "b"))
+    assert fetch(f"{dashboard_of(lighthouse)}/status")[0] == 200
+
+
+def test_connections_beyond_the_limit_are_closed_and_idle_ones_delay_nobody(cluster):
+    lighthouse = start_lighthouse_with_200_descriptors(cluster)
     a, b = cluster.start("a", "b")
     a.await_commit(contributors=2)
     with contextlib.ExitStack() as stack:
