@@ -66,7 +66,8 @@ def test_ten_kills_and_a_total_restart_do_not_change_what_is_learned(cluster, tm
         settings = dict(
             lighthouse=cluster.address, replica=name, checkpoint_dir=tmp_path / "store", checkpoint_every=10
         )
-        return cluster.spawn(name, [*trainer, "--step-delay-ms", 100], OMP_NUM_THREADS=1, **settings)
+        # The run must outlast ten starts, each of which unpacks the data: 3 s on a busy machine.
+        return cluster.spawn(name, [*trainer, "--step-delay-ms", 250], OMP_NUM_THREADS=1, **settings)
 
     trainers = [start(name) for name in "abc"]
     for turn in range(11):
@@ -79,7 +80,7 @@ def test_ten_kills_and_a_total_restart_do_not_change_what_is_learned(cluster, tm
             trainers[place].kill()
         for place in victims:
             trainers[place] = start("abc"[place])
-    assert [process.wait() for process in trainers] == [0, 0, 0]
+    assert [process.popen.wait(90) for process in trainers] == [0, 0, 0]
     assert sum("resumed at step" in process.log for process in cluster.processes) == 1
     steps = [event for process in cluster.processes for event in process.events if "step" in event]
     assert {event["step"] for event in steps} == set(range(150))
