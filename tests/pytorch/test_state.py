@@ -55,6 +55,17 @@ def test_every_type_comes_back_as_it_was_and_in_memory_of_its_own():
     assert_same(loaded, state)
 
 
+def test_a_subclass_is_described_as_the_plain_tensor_that_a_joiner_gets():
+    """Or the audit would find that the two differ."""
+
+    class Marked(torch.Tensor):
+        pass
+
+    plain = [torch.ones(2), torch.ones(2)]
+    marked = [tensor.as_subclass(Marked) for tensor in plain]
+    assert_same(*(tagged.encode(state, "state", [])[tagged.DESCRIPTION] for state in (plain, marked)))
+
+
 def test_an_unknown_type_is_refused_by_name_at_join():
     with pytest.raises(TypeError, match=r"extra/settings/lock is a _thread\.lock"):
         convoy.torch.join(nn.Linear(1, 1), extra={"settings": {"lock": threading.Lock()}})

@@ -19,9 +19,8 @@ class Part:
     load: Callable[[Any], object]
     local: bool = False  # Free to differ between replicas.
     in_place: bool = False  # `save` gives tensors by name, and all that `load` does is to copy into them.
-    forget: Callable[[], None] = lambda: (
-        None
-    )  # Drops what `save` kept for the rest of one call to the library.
+    # Drops what `save` kept for the rest of one call to the library.
+    forget: Callable[[], None] = lambda: None
 
 
 def _describe(value: object) -> str:
@@ -37,6 +36,8 @@ def _describe(value: object) -> str:
 def _check_alike(ours: dict[str, object], theirs: dict[str, object], what: str) -> None:
     """Strides count too, since gradients are averaged as they lie in memory."""
     for name in ours | theirs:
+        if (layout := tensors.layout_of(ours.get(name))) and layout == tensors.layout_of(theirs.get(name)):
+            continue  # Far quicker than describing them.
         here, there = _describe(ours.get(name)), _describe(theirs.get(name))
         if here != there:
             raise ConvoyError(

@@ -29,7 +29,7 @@ class Encoder:
     def __init__(self, sharded: Sequence[Tensor]) -> None:
         self._sharded = sharded
         self.tensors: dict[str, Tensor] = {}
-        self.layouts: list[object] = []
+        self.layouts: dict[tuple[object, ...], int] = {}
         self._sent_as_is: dict[object, int] = {}  # Layouts whose tensors need no conversion.
 
     def _spread_of(self, tensor: Any, path: str) -> int:
@@ -40,7 +40,7 @@ class Encoder:
                 return index
         raise TypeError(f"{path} is a DTensor that is spread unlike any parameter, which Convoy cannot track")
 
-    def _convert(self, tensor: Tensor, name: str, path: str) -> None:
+    def _convert(self, tensor: Tensor, name: str, path: str) -> int:
         part = tensors.local(tensor).detach()
         tensors.require_plain(part, path)
         dense = part.resolve_conj().contiguous()
@@ -51,9 +51,11 @@ class Encoder:
             layout += [self._spread_of(tensor, path), tensor.shape, tensor.stride()]
             if part.dtype in tensors.DTYPES and (place := tensors.layout_in_whole(tensor)) is not None:
                 self.tensors[f"{name}@shard"] = place  # For `convoy checkpoint export`.
-        elif self.tensors[name] is part and (key := tensors.layout_of(tensor)):
-            self.tensors[name], self._sent_as_is[key] = tensor, len(self.layouts)
-        self.layouts.append(layout)
+        # By content, so that equal states have equal descriptions whatever the classes of their tensors.
+        number = self.layouts.setdefault(tuple(layout), len(self.layouts))
+        if self.tensors[name] is part and (key := tensors.layout_of(tensor)):
+            self.tensors[name], self._sent_as_is[key] = tensor, number
+        return number
 
     def _tensor(self, tensor: Tensor, path: str) -> object:
         name = path.partition("/")[2] or "value"
@@ -61,8 +63,7 @@ class Encoder:
             name += "'"
         layout = self._sent_as_is.get(tensors.layout_of(tensor))
         if layout is None:
-            layout = len(self.layouts)
-            self._convert(tensor, name, path)
+            layout = self._convert(tensor, name, path)
         else:
             self.tensors[name] = tensor
         return {"tensor": name, "layout": layout}
@@ -106,7 +107,8 @@ def encode(value: object, name: str, sharded: Sequence[Tensor]) -> dict[str, Ten
     encoder = Encoder(sharded)
     tagged = encoder.encode(value, name)
     text = "\n".join(
-        json.dumps(line, separators=(",", ":"), check_circular=False) for line in (encoder.layouts, tagged)
+        json.dumps(line, separators=(",", ":"), check_circular=False)
+        for line in (list(encoder.layouts), tagged)
     )
     return {**encoder.tensors, DESCRIPTION: torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)}
 

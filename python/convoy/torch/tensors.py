@@ -92,8 +92,8 @@ def require_plain(tensor: Tensor, name: str) -> None:
         )
 
 
-def layout_of(tensor: Tensor) -> object:
-    """All that describes a dense tensor but its address, as a key. None for a subclass or a sparse one."""
+def layout_of(tensor: Any) -> object:
+    """All that describes a dense tensor but its address, as a key. None for a subclass, or anything else."""
     if type(tensor) in PLAIN and tensor.layout is torch.strided:
         return tensor.dtype, tensor.shape, tensor.stride(), tensor.device
     return None
