@@ -13,7 +13,6 @@ struct logger {
 
 void log_write(const struct logger *logger, convoy_log_level level, const char *format, ...) PRINTF_LIKE(3);
 
-#define log_debug(logger, ...) log_write(logger, CONVOY_LOG_DEBUG, __VA_ARGS__)
 #define log_info(logger, ...) log_write(logger, CONVOY_LOG_INFO, __VA_ARGS__)
 #define log_warning(logger, ...) log_write(logger, CONVOY_LOG_WARNING, __VA_ARGS__)
 #define log_error(logger, ...) log_write(logger, CONVOY_LOG_ERROR, __VA_ARGS__)

@@ -21,11 +21,13 @@ def manager(
     load: Callable[[Any], Any],
     host: str = "127.0.0.1",
     gloo_timeout: float = 5,
+    pg: Any = None,
     **options: Any,
 ) -> Any:
     distributed: Any = dist
     _stores.append(distributed.TCPStore(host, 0, is_master=True, wait_for_workers=False))
     return torchft.Manager(
+        pg=gloo(gloo_timeout) if pg is None else pg,
         load_state_dict=load,
         state_dict=save,
         rank=0,
@@ -35,5 +37,5 @@ def manager(
         lighthouse_addr=f"http://{lighthouse}",
         replica_id=name,
         hostname=host,
-        **{"min_replica_size": 1, "pg": gloo(gloo_timeout)} | options,
+        **{"min_replica_size": 1} | options,
     )

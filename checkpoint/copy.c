@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/team.h"
+#include "checkpoint/snapshot.h"
 #include "collectives/device/device.h"
 #include <string.h>
 
@@ -10,7 +11,7 @@ enum { CHUNKS_PER_TURN = 8 };
 
 struct work {
     const struct copy *copies;
-    size_t total, chunk_bytes;
+    size_t total;
     bool on_device;
     void (*copied)(void *context, size_t chunk);
     void *context;
@@ -45,8 +46,8 @@ static convoy_status copy_chunks(struct team *team, void *context, struct error 
     for (size_t first, end; !status && team_take(team, &first, &end);)
         for (size_t chunk = first; !status && chunk < end; chunk++) {
             if (chunk % span == 0) {
-                copy_span(&cursor, chunk * work->chunk_bytes,
-                          MIN(work->total, (chunk + span) * work->chunk_bytes));
+                copy_span(&cursor, chunk * SNAPSHOT_CHUNK_BYTES,
+                          MIN(work->total, (chunk + span) * SNAPSHOT_CHUNK_BYTES));
                 status = work->on_device ? gpu->drain(cursor.stream, error) : CONVOY_OK;
             }
             if (work->copied)
@@ -57,14 +58,14 @@ static convoy_status copy_chunks(struct team *team, void *context, struct error 
     return status;
 }
 
-convoy_status copy_all(const struct copy *copies, size_t count, size_t chunk_bytes,
-                       void (*copied)(void *context, size_t chunk), void *context, struct error *error) {
-    struct work work = {copies, .chunk_bytes = chunk_bytes, .copied = copied, .context = context};
+convoy_status copy_all(const struct copy *copies, size_t count, void (*copied)(void *context, size_t chunk),
+                       void *context, struct error *error) {
+    struct work work = {copies, .copied = copied, .context = context};
     for (size_t i = 0; i < count; i++) {
         work.total += copies[i].size;
         work.on_device |= copies[i].on_device;
     }
-    struct team_task task = {howmany(work.total, chunk_bytes), CHUNKS_PER_TURN, work.total, copy_chunks,
-                             &work};
+    struct team_task task = {howmany(work.total, SNAPSHOT_CHUNK_BYTES), CHUNKS_PER_TURN, work.total,
+                             copy_chunks, &work};
     return team_run(&task, error);
 }

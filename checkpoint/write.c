@@ -108,7 +108,7 @@ static convoy_status fill(struct snapshot *snapshot, const char *header, struct 
         copies[i].to = to;
     size_t checksums = (size_t)(strstr(header, CHECKSUMS_OPENING) - header) + strlen(CHECKSUMS_OPENING);
     struct sealing sealing = {snapshot, bytes + SNAPSHOT_PREFIX_BYTES + checksums};
-    if (copy_all(copies, count, SNAPSHOT_CHUNK_BYTES, seal_chunk, &sealing, error))
+    if (copy_all(copies, count, seal_chunk, &sealing, error))
         return error->status;
     write_checksum(bytes + HEADER_CHECKSUM_AT, format_header_checksum(bytes, snapshot->data_offset));
     return CONVOY_OK;

@@ -89,8 +89,7 @@ convoy_status list_copy_out(const convoy_state *view, const convoy_parameter *ta
         else if (from)
             copies[i] = (struct copy){to->data, from->data, tensor_bytes(from), on_device(to)};
     }
-    if (!status && (tensors_drain(targets, count, error) ||
-                    copy_all(copies, count, SNAPSHOT_CHUNK_BYTES, NULL, NULL, error)))
+    if (!status && (tensors_drain(targets, count, error) || copy_all(copies, count, NULL, NULL, error)))
         status = error->status;
     free(copies);
     return status;
